@@ -1,0 +1,66 @@
+"""ADC, IVIM and tensor fitting for DIPY under the non-central chi likelihood."""
+
+from importlib import import_module
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dipy_nlc import simulation, snr
+    from dipy_nlc.noise.correction import correct_noise_floor
+    from dipy_nlc.noise.estimate import estimate_noise
+    from dipy_nlc.noise.result import NoiseEstimate
+    from dipy_nlc.physics.distribution import NoncentralChi
+    from dipy_nlc.physics.losses import NLCLoss, RicianLoss
+    from dipy_nlc.reconst.adc import NLCADCModel
+    from dipy_nlc.reconst.gradients import trace_gradient_table
+    from dipy_nlc.reconst.ivim import NLCIVIMModel
+    from dipy_nlc.reconst.status import Status
+    from dipy_nlc.reconst.tensor import NLCTensorModel
+    from dipy_nlc.report.maps import plot_fit
+
+__version__ = version("dipy_nlc")
+
+__all__ = [
+    "NLCADCModel",
+    "NLCIVIMModel",
+    "NLCLoss",
+    "NLCTensorModel",
+    "NoiseEstimate",
+    "NoncentralChi",
+    "RicianLoss",
+    "Status",
+    "correct_noise_floor",
+    "estimate_noise",
+    "plot_fit",
+    "simulation",
+    "snr",
+    "trace_gradient_table",
+]
+
+# Names load on first use, so that a command's --help does not wait for PyTorch.
+_MODULE_OF = {
+    "NLCADCModel": "reconst.adc",
+    "NLCIVIMModel": "reconst.ivim",
+    "NLCLoss": "physics.losses",
+    "NLCTensorModel": "reconst.tensor",
+    "NoiseEstimate": "noise.result",
+    "NoncentralChi": "physics.distribution",
+    "RicianLoss": "physics.losses",
+    "Status": "reconst.status",
+    "correct_noise_floor": "noise.correction",
+    "estimate_noise": "noise.estimate",
+    "plot_fit": "report.maps",
+    "trace_gradient_table": "reconst.gradients",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULE_OF:
+        return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

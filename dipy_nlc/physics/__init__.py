@@ -1,0 +1,1 @@
+"""Signal equations, the Bessel function, the distribution and the losses."""

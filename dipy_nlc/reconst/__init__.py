@@ -1,0 +1,1 @@
+"""DIPY models and their fit objects."""

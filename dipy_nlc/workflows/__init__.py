@@ -1,0 +1,1 @@
+"""One DIPY workflow per command."""
