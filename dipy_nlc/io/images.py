@@ -1,0 +1,235 @@
+"""NIfTI images: checked reading, and writing with the input's geometry."""
+
+import math
+import zlib
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+import psutil
+from nibabel.affines import apply_affine, voxel_sizes
+from nibabel.filebasedimages import ImageFileError
+from nibabel.openers import ImageOpener
+from nibabel.spatialimages import HeaderDataError
+from nibabel.volumeutils import array_from_file
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from dipy_nlc.io.paths import PathLike, existing_file
+
+MAX_VALUES = 4_000_000_000
+"""The most values (voxels times volumes) that one image may hold."""
+
+_READ_ERRORS = (ImageFileError, HeaderDataError, EOFError, OSError, zlib.error)
+_BEST_GZIP_RATIO = 1032
+_GRID_TOLERANCE = 0.1  # of a voxel; tools round the affine differently
+_GEOMETRY_FIELDS = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d"),
+    *("qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units", "dim_info"),
+)
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in memory.
+
+    Attributes
+    ----------
+    path : Path
+        The file it came from.
+    data : ndarray of float32, shape (x, y, z) or (x, y, z, volumes)
+        Scaled values; the magnitude of complex ones.
+    header : nibabel.Nifti1Header
+        The file's header, kept for its geometry.
+    """
+
+    path: Path
+    data: NDArray[np.float32]
+    header: Any
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """The 4 by 4 matrix from voxel indices to scanner coordinates."""
+        return self.header.get_best_affine()
+
+
+def is_nifti_name(path: PathLike) -> bool:
+    """Return whether a file is named as a single-file NIfTI image."""
+    return str(path).lower().endswith((".nii", ".nii.gz"))
+
+
+def load_image(path: PathLike) -> Image:
+    """Read a 3-D or 4-D image; a single volume comes back as 3-D.
+
+    Raises
+    ------
+    ValueError
+        If the file is missing, damaged, no NIfTI or too large for this machine.
+    """
+    path = existing_file(path)
+    try:
+        nifti = nib.load(path)
+        if not isinstance(nifti, nib.Nifti1Pair):
+            raise ImageFileError(f"it is a {type(nifti).__name__}")
+    except (*_READ_ERRORS, ValueError, OverflowError) as error:
+        raise ValueError(f"{path}: not a readable NIfTI image ({error}).") from error
+    shape = _image_shape(path, nifti.shape)
+    _check_size(path, nifti.dataobj)
+    try:
+        data = _read_values(nifti.dataobj)
+    except _READ_ERRORS as error:
+        raise ValueError(f"{path}: the image is truncated or damaged.") from error
+    return Image(path, data.reshape(shape), nifti.header)
+
+
+def load_series(path: PathLike) -> Image:
+    """Read a 4-D series, with its volumes on the last axis."""
+    image = load_image(path)
+    if image.data.ndim != 4:
+        raise ValueError(
+            f"{path}: a 3-D image of {_spell(image.data.shape)} voxels, but a 4-D "
+            "series with one volume per b-value is needed."
+        )
+    return image
+
+
+def load_map(path: PathLike, like: Image) -> NDArray[np.float32]:
+    """Read one volume, shape (x, y, z), that must lie on the grid of `like`."""
+    image = load_image(path)
+    check_same_grid(image, like)
+    if image.data.ndim != 3:
+        raise ValueError(f"{path}: has {image.data.shape[3]} volumes; one is needed.")
+    return image.data
+
+
+def load_mask(path: PathLike, like: Image) -> NDArray[np.bool_]:
+    """Read a mask on the grid of `like`: values above 0 are inside, NaN is not."""
+    mask = load_map(path, like) > 0
+    if not mask.any():
+        raise ValueError(f"{path}: the mask is empty; no voxel is above 0.")
+    return mask
+
+
+def load_labels(path: PathLike, like: Image) -> NDArray[np.int32]:
+    """Read numbered regions on the grid of `like`; 0 and NaN are no region."""
+    values = np.nan_to_num(load_map(path, like), nan=0, posinf=-1, neginf=-1)
+    labels = np.rint(values)
+    # Some tools store labels with a scale slope, which leaves them nearly whole.
+    if np.abs(values - labels).max() > 0.01 or labels.min() < 0 or labels.max() > 2**24:
+        raise ValueError(
+            f"{path}: labels must be whole numbers from 0 to {2**24}; resample them "
+            "with nearest-neighbour interpolation."
+        )
+    if not labels.any():
+        raise ValueError(f"{path}: the label image is empty; no voxel is above 0.")
+    return labels.astype(np.int32)
+
+
+def check_same_grid(image: Image, like: Image) -> None:
+    """Raise ValueError unless two images have the same voxels at the same places."""
+    shape, wanted = image.data.shape[:3], like.data.shape[:3]
+    if shape != wanted:
+        raise ValueError(
+            f"{image.path}: on another grid than {like.path}, with {_spell(shape)} "
+            f"voxels for {_spell(wanted)}; resample it to that grid."
+        )
+    corners = list(product(*((0, max(size - 1, 1)) for size in shape)))
+    shifts = apply_affine(image.affine, corners) - apply_affine(like.affine, corners)
+    shift = np.linalg.norm(shifts, axis=1).max()
+    if shift > _GRID_TOLERANCE * voxel_sizes(like.affine).min():
+        raise ValueError(
+            f"{image.path}: on another grid than {like.path}, as their affines differ "
+            f"by up to {shift:.3g} mm; resample it, or save it with the scan's affine."
+        )
+
+
+def save_image(
+    path: PathLike,
+    data: ArrayLike,
+    like: Image | NDArray[np.float64],
+    *,
+    dtype: DTypeLike = np.float32,
+    intent: tuple[str, tuple[float, ...]] = ("none", ()),
+) -> None:
+    """Write an image with another's geometry, and nothing else of its header.
+
+    Parameters
+    ----------
+    path : str or Path
+        A name that ends in .nii or .nii.gz.
+    data : array_like, shape (x, y, z, ...)
+        The values.
+    like : Image or ndarray, shape (4, 4)
+        The image whose two affines, codes and units are kept, or an affine in mm.
+    dtype : dtype, optional
+        The stored type. No scale slope is used.
+    intent : tuple, optional
+        The NIfTI intent's name and parameters.
+    """
+    values = np.asarray(data).astype(dtype, copy=False)
+    nifti: Any
+    if isinstance(like, Image):
+        fits_nifti1 = max(values.shape) <= np.iinfo(np.int16).max
+        nifti = (nib.Nifti1Image if fits_nifti1 else nib.Nifti2Image)(values, None)
+        for field in _GEOMETRY_FIELDS:
+            nifti.header[field] = like.header[field]
+        axes = 5 if values.shape == like.data.shape and values.ndim == 4 else 4
+        nifti.header["pixdim"][:axes] = like.header["pixdim"][:axes]
+    else:
+        nifti = nib.Nifti1Image(values, like)
+        nifti.header.set_xyzt_units("mm")
+    nifti.header.set_intent(*intent)
+    nib.save(nifti, path)
+
+
+def _spell(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape))
+
+
+def _image_shape(path: Path, stored: tuple[int, ...]) -> tuple[int, ...]:
+    # A general squeeze would drop the third axis of a single slice.
+    further = tuple(size for size in stored[3:] if size != 1)
+    if len(further) > 1 or min(stored, default=0) < 1:
+        raise ValueError(
+            f"{path}: has shape {_spell(stored)}; a 3-D or 4-D image is needed."
+        )
+    return (*stored, 1, 1)[:3] + further
+
+
+def _check_size(path: Path, proxy: Any) -> None:
+    if proxy.dtype.kind not in "iufc":
+        raise ValueError(f"{path}: holds colours, not intensities.")
+    count = math.prod(map(int, proxy.shape))
+    claim = f"{path}: the header claims {_spell(proxy.shape)} values"
+    if count > MAX_VALUES:
+        raise ValueError(f"{claim}, over the limit of {MAX_VALUES:,}.")
+    needed = count * (proxy.dtype.itemsize + np.dtype(np.float32).itemsize)
+    available = psutil.virtual_memory().available
+    if needed > available:
+        raise ValueError(
+            f"{claim}, which need {needed / 1e9:.1f} GB of memory; "
+            f"{available / 1e9:.1f} GB is free."
+        )
+    stored = Path(proxy.file_like)
+    ratio = {".nii": 1, ".img": 1, ".gz": _BEST_GZIP_RATIO}.get(stored.suffix.lower())
+    if ratio and count * proxy.dtype.itemsize > ratio * stored.stat().st_size:
+        raise ValueError(f"{claim}, more than the file holds; it is truncated.")
+
+
+def _read_values(proxy: Any) -> NDArray[np.float32]:
+    stream: Any
+    with ImageOpener(proxy.file_like) as stream:
+        raw = array_from_file(
+            proxy.shape, proxy.dtype, stream, proxy.offset, mmap=False
+        )
+        stream.read(1)  # gzip compares its checksum only at the end of the file
+    if raw.dtype.kind == "c":
+        return np.abs(raw * proxy.slope + proxy.inter).astype(np.float32, order="C")
+    # Scaling in place needs a third of the memory that nibabel's does.
+    values = raw.astype(np.float32, order="C")
+    values *= np.float32(proxy.slope)
+    values += np.float32(proxy.inter)
+    return values

@@ -1,0 +1,114 @@
+"""Output files: checked before the work starts, and written whole or not at all."""
+
+import glob
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from dipy_nlc.io.paths import PathLike
+
+_PARTIAL = ".partial-"
+
+
+def check_outputs(
+    paths: Iterable[Path],
+    *,
+    inputs: Iterable[PathLike | None] = (),
+    force: bool = False,
+) -> None:
+    """Raise ValueError unless all these files can be written without harm.
+
+    Nothing is created, so a later mistake leaves no empty folder behind.
+
+    Parameters
+    ----------
+    paths : iterable of Path
+        The files to be written.
+    inputs : iterable of str, Path or None, optional
+        Files that must survive, even with `force`.
+    force : bool, optional
+        Whether existing files may be replaced.
+    """
+    paths = list(paths)
+    sources = (Path(path).expanduser() for path in inputs if path is not None)
+    protected = {_identity(path) for path in sources if path.exists()}
+    seen: set[Path] = set()
+    for path in paths:
+        if path.resolve() in seen:
+            raise ValueError(f"{path}: two outputs would have this name.")
+        seen.add(path.resolve())
+        if path.is_dir():
+            raise ValueError(f"{path}: is a folder, so the output cannot be written.")
+        if path.exists() and _identity(path) in protected:
+            raise ValueError(
+                f"{path}: is an input and would be overwritten; choose another "
+                "--out_dir or output name."
+            )
+    existing = [path for path in paths if path.exists()]
+    if existing and not force:
+        others = f", with {len(existing) - 1} more" if len(existing) > 1 else ""
+        raise ValueError(
+            f"{existing[0]}: the output already exists{others}; add --force to "
+            "overwrite, or choose another --out_dir."
+        )
+    for folder in {path.parent for path in paths}:
+        _check_writable(folder)
+
+
+@contextmanager
+def whole_outputs(paths: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
+    """Yield temporary paths, and give the files their names once all are written.
+
+    The last file marks the set as finished: an older one is removed first, and the
+    new one appears last. After an error, earlier outputs are left as they were.
+
+    Parameters
+    ----------
+    paths : mapping of str to Path
+        The final paths, under any keys. Missing folders are created.
+
+    Yields
+    ------
+    dict of str to Path
+        Where to write, under the same keys. Files left unwritten are skipped, and
+        an older file of that name is removed.
+    """
+    prefix = f"{_PARTIAL}{uuid.uuid4().hex[:8]}-"
+    partial = {key: path.with_name(prefix + path.name) for key, path in paths.items()}
+    try:
+        for path in paths.values():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # A killed run had no chance to tidy up.
+            for left in path.parent.glob(
+                f"{_PARTIAL}{'?' * 8}-{glob.escape(path.name)}"
+            ):
+                left.unlink(missing_ok=True)
+        yield partial
+        # Old files go first, so that a kill never leaves a mix of two runs.
+        for path in reversed(list(paths.values())):
+            path.unlink(missing_ok=True)
+        for key, path in paths.items():
+            if partial[key].exists():
+                partial[key].replace(path)
+    finally:
+        for path in partial.values():
+            path.unlink(missing_ok=True)
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """Return what stays the same through links and spellings of one file."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _check_writable(folder: Path) -> None:
+    folder = folder.absolute()
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise ValueError(
+            f"{folder}: the output folder cannot be written ({error.strerror})."
+        ) from error

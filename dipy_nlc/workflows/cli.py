@@ -1,0 +1,170 @@
+"""The commands' entry points.
+
+DIPY's ``run_flow`` ignores ``--log_level``, prints tracebacks for users' mistakes
+and changes the process's logging for good, so its parser is driven from here.
+"""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NoReturn
+
+from dipy.workflows.base import IntrospectiveArgumentParser
+
+from dipy_nlc import __version__
+from dipy_nlc.workflows.base import NLCWorkflow, logger, one_line
+
+_LOG_LEVELS = ("CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG", "NOTSET")
+
+
+def fit(argv: Sequence[str] | None = None) -> int:
+    """Run ``dipy_fit_nlc`` and return its exit status."""
+    return _run("fit", "FitFlow", argv)
+
+
+def noise(argv: Sequence[str] | None = None) -> int:
+    """Run ``dipy_noise_nlc`` and return its exit status."""
+    return _run("noise", "NoiseFlow", argv)
+
+
+def correct(argv: Sequence[str] | None = None) -> int:
+    """Run ``dipy_correct_nlc`` and return its exit status."""
+    return _run("correct", "CorrectFlow", argv)
+
+
+def snr(argv: Sequence[str] | None = None) -> int:
+    """Run ``dipy_snr_nlc`` and return its exit status."""
+    return _run("snr", "SNRFlow", argv)
+
+
+def gfactor(argv: Sequence[str] | None = None) -> int:
+    """Run ``dipy_gfactor_nlc`` and return its exit status."""
+    return _run("gfactor", "GFactorFlow", argv)
+
+
+def simulate(argv: Sequence[str] | None = None) -> int:
+    """Run ``dipy_simulate_nlc`` and return its exit status."""
+    return _run("simulate", "SimulateFlow", argv)
+
+
+class _Parser(IntrospectiveArgumentParser):
+    """DIPY's parser, with optional inputs and errors of one line."""
+
+    def __init__(self, command: str, flow: NLCWorkflow) -> None:
+        super().__init__(prog=f"dipy_{command}_nlc")
+        self.add_workflow(flow)
+        self._optional_inputs = flow.optional_inputs
+        for name in flow.optional_inputs:
+            self.add_argument(
+                f"[{name}]", nargs="?", metavar=name, help=f"The same as --{name}."
+            )
+
+    def error(self, message: str) -> NoReturn:
+        message = one_line(message).replace("invalid inner value", "invalid number")
+        self.exit(2, f"ERROR: {message}. See {self.prog} --help.\n")
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        # Plain parsing misses an optional input that follows a flag.
+        parsed, unknown = self.parse_known_intermixed_args(args, namespace)
+        if flags := [word for word in unknown if word.startswith("-")]:
+            self.error(f"unrecognized option {flags[0]}")
+        options = vars(parsed)
+        given = [options.pop(f"[{name}]") for name in self._optional_inputs]
+        given = [word for word in given + unknown if word is not None]
+        free = [name for name in self._optional_inputs if options[name] is None]
+        if len(given) > len(free):
+            self.error(
+                f"too many inputs, from {given[len(free)]} on; put quotes round "
+                "wildcards"
+            )
+        options.update(zip(free, given, strict=False))
+        return parsed
+
+
+def _build_parser(command: str, flow: NLCWorkflow) -> _Parser:
+    parser = _Parser(command, flow)
+    parser.add_argument(
+        "--force", action="store_true", help="Overwrite existing output files."
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"dipy_nlc {__version__}"
+    )
+    parser.add_argument(
+        "--log_level",
+        type=str.upper,
+        choices=_LOG_LEVELS,
+        default="INFO",
+        metavar="str",
+        help="ERROR, WARNING, INFO or DEBUG, which adds tracebacks. (default: INFO)",
+    )
+    parser.add_argument(
+        "--log_file", metavar="str", help="A file to which the log is also appended."
+    )
+    return parser
+
+
+def _run(command: str, class_name: str, argv: Sequence[str] | None) -> int:
+    flow_class = getattr(import_module(f"dipy_nlc.workflows.{command}"), class_name)
+    arguments = sys.argv[1:] if argv is None else [str(word) for word in argv]
+    try:
+        options = _build_parser(command, flow_class()).get_flow_args(arguments)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    # DIPY's parser reads the word None as None, which here asks for the default.
+    options = {name: value for name, value in options.items() if value is not None}
+    with _console_log(options.pop("log_level")), ExitStack() as stack:
+        try:
+            if log_file := options.pop("log_file", None):
+                stack.enter_context(_handled_by(_open_log(Path(log_file))))
+            flow_class(force=options.pop("force")).run(**options)
+        except (ValueError, OSError, MemoryError) as error:
+            logger.error(one_line(error), exc_info=logger.isEnabledFor(logging.DEBUG))
+            return 1
+        except KeyboardInterrupt:
+            logger.error("Interrupted.")
+            return 130
+    return 0
+
+
+def _open_log(path: Path) -> logging.Handler:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return logging.FileHandler(path, encoding="utf-8", errors="replace")
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler) -> Iterator[None]:
+    handler.setFormatter(logging.Formatter("%(levelname)s: %(message)s"))
+    with closing(handler):
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+
+
+@contextmanager
+def _console_log(level: str) -> Iterator[None]:
+    """Log news to stdout and trouble to stderr, each warning on one line."""
+    news, trouble = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
+    news.addFilter(lambda record: record.levelno < logging.WARNING)
+    trouble.setLevel(logging.WARNING)
+    earlier_level, earlier_propagate = logger.level, logger.propagate
+    # A fatal error is never silent, and NOTSET would defer to the root logger.
+    logger.setLevel({"CRITICAL": "ERROR", "NOTSET": "DEBUG"}.get(level, level))
+    logger.propagate = False
+    try:
+        with _handled_by(news), _handled_by(trouble), warnings.catch_warnings():
+            warnings.simplefilter("default", UserWarning)
+            warnings.showwarning = _log_warning
+            yield
+    finally:
+        logger.setLevel(earlier_level)
+        logger.propagate = earlier_propagate
+
+
+def _log_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    logger.warning(one_line(message))
