@@ -2,15 +2,19 @@
 
 from dipy_nlc.simulation.body import TISSUES, Tissue, abdomen, uniform
 from dipy_nlc.simulation.phantom import Phantom, add_noise
+from dipy_nlc.simulation.scanner import RepeatedScan, disc, repeated_scan
 from dipy_nlc.simulation.white_matter import crossing_fibres, fibres
 
 __all__ = [
     "TISSUES",
     "Phantom",
+    "RepeatedScan",
     "Tissue",
     "abdomen",
     "add_noise",
     "crossing_fibres",
+    "disc",
     "fibres",
+    "repeated_scan",
     "uniform",
 ]

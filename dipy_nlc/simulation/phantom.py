@@ -74,8 +74,9 @@ def require_positive(**values: ArrayLike) -> None:
     """Raise a ValueError that names the first value not finite and above zero."""
     for name, value in values.items():
         array = np.asarray(value, float)
-        if not np.all(np.isfinite(array) & (array > 0)):
-            raise ValueError(f"{name} must be finite and above 0, not {value}.")
+        bad = array[~(np.isfinite(array) & (array > 0))]
+        if bad.size:
+            raise ValueError(f"{name} must be finite and above 0, not {bad[0]:g}.")
 
 
 def plane_coordinates(shape: Sequence[int]) -> list[NDArray[np.float64]]:

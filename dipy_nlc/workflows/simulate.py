@@ -1,0 +1,185 @@
+"""The workflow behind ``dipy_simulate_nlc``."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_nlc import simulation
+from dipy_nlc.io.images import save_image
+from dipy_nlc.io.outputs import whole_outputs
+from dipy_nlc.io.paths import PathLike
+from dipy_nlc.io.sidecars import write_sidecar
+from dipy_nlc.workflows.base import NLCWorkflow, check_choice, logger
+
+_SCANNER = ("repeats", "reconstruction", "accelerations", "correlation", "averages")
+OWN_OPTIONS = {
+    "abdomen": ("peak", "averages", "kurtosis"),
+    "adc": (),
+    "ivim": (),
+    "fibres": (),
+    "crossing": ("angle",),
+    "disc": _SCANNER,
+    "textured": _SCANNER,
+}
+BODY_AFFINE = np.diag([3.0, 3, 6, 1])
+# With a negative determinant, FSL and DIPY read b-vectors alike.
+HEAD_AFFINE = np.diag([-2.0, 2, 2, 1])
+
+Files = dict[str, NDArray[Any]]
+
+
+class SimulateFlow(NLCWorkflow):
+    """Write a simulated scan and its truth."""
+
+    @classmethod
+    def get_short_name(cls) -> str:
+        """Return the name by which DIPY knows this workflow."""
+        return "simulate_nlc"
+
+    def run(
+        self,
+        phantom: str = "abdomen",
+        shape: Sequence[int] | None = None,
+        snr: float | None = None,
+        n_coils: float | None = None,
+        seed: int = 0,
+        peak: float | None = None,
+        kurtosis: float | None = None,
+        averages: int | None = None,
+        angle: float | None = None,
+        repeats: int | None = None,
+        reconstruction: str | None = None,
+        accelerations: Sequence[int] | None = None,
+        correlation: float | None = None,
+        out_dir: PathLike = "",
+    ) -> None:
+        """Simulate a diffusion scan, or repeats of a multi-coil image, with truth.
+
+        Parameters
+        ----------
+        phantom : string, optional
+            A diffusion scan (abdomen, adc, ivim, fibres or crossing), or repeats of
+            one image (disc or textured).
+        shape : variable int, optional
+            Three sizes of the grid. Each phantom has its own default.
+        snr : float, optional
+            Signal over sigma: 20, or 40 for repeats. For adc and ivim it is that of
+            one coil, and 10.
+        n_coils : float, optional
+            Number of coils: 8, or 2 for adc and ivim.
+        seed : int, optional
+            Seed of the random numbers.
+        peak : float, optional
+            For abdomen: sigma rises to this multiple at the centre.
+        kurtosis : float, optional
+            For abdomen: kurtosis of every tissue but the fluid.
+        averages : int, optional
+            For abdomen: magnitude averages from b = 400. For repeats: k-space averages.
+        angle : float, optional
+            For crossing: degrees between the bundles, 60 unless given.
+        repeats : int, optional
+            For repeats: their number, 50 unless given.
+        reconstruction : string, optional
+            For repeats: sos (sum of squares) or sense, which acceleration selects.
+        accelerations : variable int, optional
+            For repeats: one series is written for each R.
+        correlation : float, optional
+            For repeats: noise correlation of neighbouring channels.
+        out_dir : string, optional
+            Output folder.
+        """
+        check_choice("phantom", phantom, OWN_OPTIONS)
+        own = {
+            "peak": peak,
+            "kurtosis": kurtosis,
+            "averages": averages,
+            "angle": angle,
+            "repeats": repeats,
+            "reconstruction": reconstruction,
+            "accelerations": accelerations,
+            "correlation": correlation,
+        }
+        for name, value in own.items():
+            if value is not None and name not in OWN_OPTIONS[phantom]:
+                raise ValueError(f"--{name} does not apply to --phantom {phantom}.")
+        if shape is not None and (len(shape) != 3 or min(shape) < 1):
+            raise ValueError(f"--shape must be three sizes of at least 1, not {shape}.")
+        if seed < 0:
+            raise ValueError(f"--seed must be 0 or more, not {seed}.")
+        given = {"shape": shape, "snr": snr, "n_coils": n_coils, "seed": seed, **own}
+        options: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
+        simulate = _repeats if phantom in ("disc", "textured") else _diffusion
+        files, facts = simulate(phantom, **options)
+
+        names = {name: name for name in (*files, "simulation.json")}
+        paths = self.claim_outputs(out_dir, names)
+        affine = BODY_AFFINE if phantom == "abdomen" else HEAD_AFFINE
+        with whole_outputs(paths) as partial:
+            for name, values in files.items():
+                if name.endswith(".nii.gz"):
+                    dtype = np.uint8 if name == "labels.nii.gz" else np.float32
+                    save_image(partial[name], values, affine, dtype=dtype)
+                else:
+                    np.savetxt(partial[name], values, fmt="%.8g")
+            record = {"phantom": phantom, **options, **facts}
+            write_sidecar(partial["simulation.json"], record)
+        logger.info(f"Wrote {paths[next(iter(files))]} and its truth")
+
+
+def _diffusion(name: str, **options: Any) -> tuple[Files, dict[str, Any]]:
+    if name in ("adc", "ivim"):
+        shape = options.pop("shape", (100, 100, 10))
+        flat = simulation.uniform(name, voxels=math.prod(shape), **options)
+        truth = {key: values.reshape(shape) for key, values in flat.truth.items()}
+        phantom = replace(flat, data=flat.data.reshape(*shape, -1), truth=truth)
+    elif name == "abdomen":
+        phantom = simulation.abdomen(**options)
+    elif name == "fibres":
+        phantom = simulation.fibres(**options)
+    else:
+        phantom = simulation.crossing_fibres(**options)
+    grid = phantom.data.shape[:3]
+    trace = np.zeros((len(phantom.bvals), 3))
+    files: Files = {
+        "dwi.nii.gz": phantom.data,
+        "dwi.bval": phantom.bvals[None],
+        "dwi.bvec": (trace if phantom.bvecs is None else phantom.bvecs).T,
+        "truth_sigma.nii.gz": np.broadcast_to(phantom.sigma, grid),
+    }
+    if phantom.labels is not None:
+        files["labels.nii.gz"] = phantom.labels
+    for key, values in phantom.truth.items():
+        stacked = values.reshape(*grid, -1) if values.ndim > 4 else values
+        files[f"truth_{key}.nii.gz"] = stacked
+    facts = {"n_coils": phantom.n_coils, "sigma": np.min(phantom.sigma)}
+    if name == "abdomen":
+        facts["labels"] = dict(enumerate(simulation.TISSUES, start=1))
+    return files, facts
+
+
+def _repeats(
+    name: str,
+    *,
+    seed: int,
+    shape: Sequence[int] = (120, 120, 1),
+    accelerations: Sequence[int] = (1,),
+    **options: Any,
+) -> tuple[Files, dict[str, Any]]:
+    if not accelerations or min(accelerations) < 1:
+        raise ValueError("--accelerations must be one or more whole numbers from 1.")
+    options.setdefault("reconstruction", "sense" if max(accelerations) > 1 else "sos")
+    image = simulation.disc(shape, textured=name == "textured")
+    files: Files = {}
+    for r in accelerations:
+        # Each series needs noise of its own, whichever others are asked for.
+        own_seed = int(np.random.SeedSequence([seed, r]).generate_state(1)[0])
+        scan = simulation.repeated_scan(image, acceleration=r, seed=own_seed, **options)
+        files[f"repeats_R{r}.nii.gz"] = scan.data
+        files[f"truth_snr_R{r}.nii.gz"] = scan.snr
+        files[f"truth_gfactor_R{r}.nii.gz"] = scan.g_factor
+    files |= {"truth_signal.nii.gz": scan.signal, "labels.nii.gz": scan.mask}
+    return files, {"reconstruction": options["reconstruction"]}
