@@ -4,6 +4,10 @@ import numpy as np
 from dipy.core.gradients import GradientTable, gradient_table
 from numpy.typing import ArrayLike
 
+from dipy_nlc.noise.voxels import shells
+
+_LARGEST_B_RANGE = (20, 1e6)  # s/mm²
+
 
 def trace_gradient_table(bvals: ArrayLike) -> GradientTable:
     """Build a DIPY gradient table for data without diffusion directions.
@@ -25,7 +29,36 @@ def trace_gradient_table(bvals: ArrayLike) -> GradientTable:
     bvals = np.asarray(bvals, dtype=float)
     if bvals.ndim != 1 or not bvals.size:
         raise ValueError(f"b-values must be one list of numbers, not {bvals.shape}.")
-    if not np.all(np.isfinite(bvals) & (bvals >= 0)):
-        raise ValueError("b-values must be finite and not negative.")
+    _check_sign(bvals)
     bvecs = np.tile([1.0, 0.0, 0.0], (bvals.size, 1))
     return gradient_table(bvals, bvecs=bvecs, b0_threshold=0)
+
+
+def _check_sign(bvals: ArrayLike) -> None:
+    if not np.all(np.isfinite(bvals) & np.greater_equal(bvals, 0)):
+        raise ValueError("b-values must be finite and not negative.")
+
+
+def check_bvals(gtab: GradientTable) -> int:
+    """Refuse b-values from which no decay can be read; return how many are distinct."""
+    if not isinstance(gtab, GradientTable):
+        raise ValueError(
+            "gtab must be a DIPY GradientTable; trace_gradient_table(bvals) makes one."
+        )
+    _check_sign(gtab.bvals)
+    largest = gtab.bvals.max()
+    if largest == 0:
+        raise ValueError(
+            "All b-values are 0. DIPY's gradient_table zeroes those below b0_threshold "
+            "that lack a unit vector; trace_gradient_table keeps them."
+        )
+    if not _LARGEST_B_RANGE[0] <= largest <= _LARGEST_B_RANGE[1]:
+        unit = "s/m²" if largest > _LARGEST_B_RANGE[1] else "ms/µm²"
+        raise ValueError(
+            f"The largest b-value is {largest:g}, which looks like {unit}; b must be "
+            "in s/mm²."
+        )
+    distinct = int(shells(gtab.bvals).max()) + 1
+    if distinct < 2:
+        raise ValueError(f"A fit needs two distinct b-values, but all are {largest:g}.")
+    return distinct

@@ -1,0 +1,84 @@
+"""One small Gaussian per voxel.
+
+``torch.linalg`` spends a microsecond on each tiny matrix. With voxels on the last axis,
+the same algebra is a few operations on long rows, and never waits for a GPU.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def gram(jacobian: Tensor, weights: Tensor, diagonal: Tensor) -> Tensor:
+    """Return J W J' + diag(diagonal), of shape (size, size, voxels).
+
+    ``jacobian`` is (size, volumes, voxels). Only the lower triangle is filled.
+    """
+    size, _, count = jacobian.shape
+    matrix = jacobian.new_zeros(size, size, count)
+    for k in range(size):
+        matrix[k:, k] = (jacobian[k:] * (jacobian[k] * weights)).sum(1)
+        matrix[k, k] += diagonal[k]
+    return matrix
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """Return the lower factor of (size, size, voxels), read from its lower triangle."""
+    factor = torch.zeros_like(matrix)
+    for k in range(len(matrix)):
+        rest = matrix[k:, k] - (factor[k:, :k] * factor[k, :k]).sum(1)
+        # Rounding can take a nearly singular pivot below zero.
+        pivot = torch.maximum(rest[0], 1e-6 * matrix[k, k]).sqrt()
+        factor[k + 1 :, k] = rest[1:] / pivot
+        factor[k, k] = pivot
+    return factor
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """Gaussians whose inverse covariance is ``factor @ factor.T``.
+
+    Attributes
+    ----------
+    mean : Tensor, shape (size, voxels)
+    factor : Tensor, shape (size, size, voxels)
+        Lower triangular.
+    """
+
+    mean: Tensor
+    factor: Tensor
+
+    def __getitem__(self, index: Tensor | slice) -> "Gaussian":
+        return Gaussian(self.mean[:, index], self.factor[..., index])
+
+    def widened(self, ratio: float) -> "Gaussian":
+        """Return the Gaussians with their standard deviations times ``ratio``."""
+        return Gaussian(self.mean, self.factor / ratio)
+
+    def offsets(self, normal: Tensor) -> Tensor:
+        """Turn standard normal (..., size, voxels) into offsets from the mean."""
+        size = len(self.mean)
+        rows = list(normal.unbind(-2))
+        columns = [column.unbind(0) for column in self.factor.unbind(1)]
+        for k in reversed(range(size)):
+            for j in range(k + 1, size):
+                rows[k] = torch.addcmul(rows[k], columns[k][j], rows[j], value=-1)
+            rows[k] = rows[k] / columns[k][k]
+        return torch.stack(rows, dim=-2)
+
+    def times_covariance(self, vector: Tensor) -> Tensor:
+        """Return the covariance times ``vector``, of shape (size, voxels)."""
+        solved = torch.zeros_like(vector)
+        for k, row in enumerate(self.factor):
+            solved[k] = (vector[k] - (row[:k] * solved[:k]).sum(0)) / row[k]
+        return self.offsets(solved)
+
+    def log_prob(self, points: Tensor) -> Tensor:
+        """Return the log-density of (..., size, voxels), less a constant."""
+        normal = ((points - self.mean).unsqueeze(-2) * self.factor).sum(-3)
+        return self.log_peak() - 0.5 * (normal * normal).sum(-2)
+
+    def log_peak(self) -> Tensor:
+        """Return ``log_prob`` at the mean."""
+        return self.factor.diagonal().log().sum(-1)

@@ -1,0 +1,124 @@
+"""Each voxel's posterior mean and spread, by importance sampling at fixed points."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
+from dipy_nlc.estimators.prior import TissuePrior, quasi_normal
+from dipy_nlc.estimators.voxels import Voxels
+from dipy_nlc.physics.chunks import chunk_elements
+from dipy_nlc.physics.equation import SignalEquation
+
+# Draws from the network's Gaussian and from the Laplace one at the broad optimum. The
+# second is right where the network is not: at high SNR, and in rare tissue.
+_FIRST_DRAWS = (32, 8)
+_SECOND_DRAWS = (64, 64)
+_ENOUGH_DRAWS = 10.0  # effective
+
+Proposal = tuple[Gaussian, Tensor]  # with standard normal (draws, size, voxels or 1)
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Samples of free numbers, with their log-likelihood less their log-density."""
+
+    free: Tensor
+    params: Tensor
+    log_weights: Tensor
+
+
+def draw(
+    equation: SignalEquation, voxels: Voxels, proposals: Sequence[Proposal]
+) -> Draws:
+    """Sample from a mixture of proposals, and weigh by the likelihood."""
+    free = torch.cat([q.mean + q.offsets(normal) for q, normal in proposals])
+    terms = torch.stack([q.log_prob(free) for q, _ in proposals])
+    peak = terms.amax(0)
+    density = sum(
+        len(normal) * (term - peak).clamp_min(-40).exp()
+        for term, (_, normal) in zip(terms, proposals, strict=True)
+    )
+    params = equation.constrain(free)
+    size = max(1, chunk_elements(free.device) // voxels.signals.numel())
+    loss = torch.cat(
+        [voxels.loss(equation.signal(part)) for part in params.split(size)]
+    )
+    return Draws(free, params, -loss - peak - torch.as_tensor(density).log())
+
+
+@cache
+def _points(count: int, size: int, device: torch.device) -> Tensor:
+    return quasi_normal(count, size)[..., None].to(device)
+
+
+def weighted_draws(
+    equation: SignalEquation,
+    voxels: Voxels,
+    prior: TissuePrior,
+    proposals: Sequence[Gaussian],
+    counts: Sequence[int],
+) -> tuple[Draws, Tensor]:
+    """Return draws at fixed points, and posterior weights of shape (draws, 1, voxels)."""
+    size, device = len(equation.centre), voxels.signals.device
+    points = [_points(count, size, device) for count in counts]
+    draws = draw(equation, voxels, list(zip(proposals, points, strict=True)))
+    log_weights = draws.log_weights + prior.log_prob(draws.free)
+    log_weights = (log_weights - log_weights.amax(0)).clamp_min(-40)
+    return draws, log_weights.softmax(0)[:, None]
+
+
+def _moments(equation: SignalEquation, draws: Draws, weights: Tensor) -> list[Tensor]:
+    summaries = equation.summarise(draws.params)
+    deviations = summaries - (weights * summaries).sum(0)
+    return [(weights * draws.params).sum(0), (weights * deviations**2).sum(0).sqrt()]
+
+
+def _matched(free: Tensor, weights: Tensor, guide: Gaussian) -> Gaussian:
+    """Return the Gaussian of weighted draws, leaning on ``guide`` when they are few."""
+    size = len(guide.mean)
+    axes = torch.eye(size, device=free.device, dtype=free.dtype)[..., None]
+    mean = (weights * free).sum(0)
+    doubt = (weights * weights).sum(0).expand(size, -1)
+    spreads = torch.cat([free - mean, guide.offsets(axes)]).transpose(0, 1)
+    covariance = gram(
+        spreads, torch.cat([weights[:, 0], doubt]), torch.zeros_like(mean)
+    )
+    # With its factor in the place of an inverse's, offsets() gives the inverse's root.
+    root = Gaussian(mean, cholesky(covariance)).offsets(axes).transpose(0, 1)
+    precision = gram(root, torch.ones_like(mean), torch.zeros_like(mean))
+    return Gaussian(mean, cholesky(precision))
+
+
+def posterior(
+    equation: SignalEquation,
+    voxels: Voxels,
+    prior: TissuePrior,
+    proposals: tuple[Gaussian, Gaussian],
+    careful: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Return the parameters' posterior mean, and the summaries' standard deviation.
+
+    Parameters
+    ----------
+    equation, voxels, prior
+        What defines the posterior.
+    proposals : tuple of Gaussian
+        The network's Gaussian, and the Laplace one.
+    careful : Tensor of bool, shape (voxels,)
+        Which voxels deserve more draws if the first ones fit badly.
+    """
+    draws, weights = weighted_draws(equation, voxels, prior, proposals, _FIRST_DRAWS)
+    mean, std = _moments(equation, draws, weights)
+    few = (weights * weights).sum((0, 1)) > 1 / _ENOUGH_DRAWS
+    index = (few & careful).nonzero()[:, 0]
+    if len(index):
+        laplace = proposals[1][index]
+        matched = _matched(draws.free[..., index], weights[..., index], laplace)
+        wider = (matched.widened(1.2), laplace.widened(1.2))
+        again = weighted_draws(equation, voxels[index], prior, wider, _SECOND_DRAWS)
+        mean[:, index], std[:, index] = _moments(equation, *again)
+    return mean, std

@@ -1,0 +1,127 @@
+"""Scatter beyond the noise, from motion, model error and corrupt samples.
+
+A voxel's samples scatter by a relative amount tau on top of the noise, and any single
+sample may be corrupt. How common each tau and corruption are is learned from the scan;
+each voxel's own residuals then say which applies to it.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dipy_nlc.estimators.gaussian import Gaussian
+from dipy_nlc.estimators.scoring import BROAD_POSTERIOR, Objective, optimise
+from dipy_nlc.estimators.voxels import Voxels
+from dipy_nlc.physics.equation import SignalEquation, column, decay
+
+_TAUS = (0.0, 0.003, 0.01, 0.025, 0.05, 0.1, 0.2, 0.4)
+# Before a scan is seen, and worth this many voxels after.
+_USUAL_SHARES = (0.93, *[0.01] * 7)
+_USUAL_CORRUPTION = 1e-3
+_USUAL_VOXELS = 20
+_CORRUPT_SPREAD = 0.5  # of the low-b signal
+_CLEAN_WEIGHT = 0.8
+_REFITS = 3
+_SPARE_FOR_OUTLIERS = 4
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """Voxels with weights for their scatter, and the fit under those weights."""
+
+    voxels: Voxels
+    fit: Gaussian
+    scattered: Tensor
+    corrupt: Tensor
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The share of a scan's voxels at each tau, and of its samples that are corrupt."""
+
+    shares: Tensor
+    corruption: float
+
+    @classmethod
+    def learn(cls, equation: SignalEquation, voxels: Voxels) -> "Scatter":
+        """Estimate the shares from a sample of a scan's tissue."""
+        usual = column(_USUAL_SHARES).to(voxels.signals.device)
+        scatter = cls(usual, _USUAL_CORRUPTION)
+        start = equation.guess(voxels.without_floor())
+        fit = optimise(equation, voxels, start, BROAD_POSTERIOR)
+        total = len(voxels) + _USUAL_VOXELS
+        for _ in range(2):
+            fit = scatter.weigh(equation, voxels, fit, BROAD_POSTERIOR).fit
+            evidence, _, sound = scatter._explain(equation, voxels, fit.mean)
+            likelihood, shares = decay(evidence - evidence.amax(0)), scatter.shares
+            for _ in range(100):
+                posterior = likelihood * shares
+                posterior = posterior / posterior.sum(0)
+                shares = (
+                    posterior.sum(1, keepdim=True) + _USUAL_VOXELS * usual
+                ) / total
+            corrupt = (posterior * (1 - sound).mean(1)).sum().item()
+            corruption = (corrupt + _USUAL_VOXELS * _USUAL_CORRUPTION) / total
+            scatter = cls(shares, corruption)
+        return scatter
+
+    def _explain(
+        self, equation: SignalEquation, voxels: Voxels, free: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return, for each tau, the log-evidence, the weights and P(not corrupt)."""
+        mean, noise = voxels.moments(equation.signal(equation.constrain(free)))
+        spare = len(mean) - len(free)
+        # A fit absorbs part of the scatter, and leaves this share in its residuals.
+        left = max(spare, 1) / len(mean)
+        error = (voxels.signals - mean) ** 2 / left
+        taus = column(_TAUS).to(mean.device)[..., None]
+        precision = torch.addcmul(noise, taus**2, mean**2).reciprocal()
+        plain = precision.sqrt() * decay(-0.5 * error * precision)
+        wide = 4 * noise + _CORRUPT_SPREAD**2
+        corruption = self.corruption if spare >= _SPARE_FOR_OUTLIERS else 0.0
+        # Cauchy tails, so that a spike of any size is better explained as corrupt.
+        density = plain + 0.8 * corruption * wide.rsqrt() / (1 + error / wide)
+        evidence = density.log().sum(1) * max(spare, 0) / len(mean)
+        return evidence, noise * precision, plain / density
+
+    def _weights(
+        self, equation: SignalEquation, voxels: Voxels, free: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the weights, and which voxels are scattered or hold a bad sample."""
+        evidence, weights, sound = self._explain(equation, voxels, free)
+        posterior = (evidence + self.shares.log()).softmax(0)[:, None]
+        scattered = (posterior * weights).sum(0).amin(0) < 0.5
+        corrupt = (posterior * sound).sum(0).amin(0) < 0.5
+        return (posterior * weights * sound).sum(0), scattered, corrupt
+
+    def weigh(
+        self,
+        equation: SignalEquation,
+        voxels: Voxels,
+        fit: Gaussian,
+        objective: Objective,
+    ) -> Weighed:
+        """Down-weight and refit the voxels that scatter; the others stay as they are."""
+        weights, scattered, corrupt = self._weights(equation, voxels, fit.mean)
+        index = (weights.amin(0) < _CLEAN_WEIGHT).nonzero()[:, 0]
+        if not len(index):
+            return Weighed(voxels, fit, scattered, corrupt)
+        suspects = replace(voxels[index], weights=weights[:, index])
+        refit = fit[index]
+        for _ in range(_REFITS - 1):
+            refit = optimise(equation, suspects, refit.mean, BROAD_POSTERIOR)
+            weights, scattered[index], corrupt[index] = self._weights(
+                equation, suspects, refit.mean
+            )
+            suspects = replace(suspects, weights=weights)
+        refit = optimise(equation, suspects, refit.mean, objective)
+        return Weighed(
+            replace(voxels, weights=voxels.weights.index_copy(1, index, weights)),
+            Gaussian(
+                fit.mean.index_copy(1, index, refit.mean),
+                fit.factor.index_copy(2, index, refit.factor),
+            ),
+            scattered,
+            corrupt,
+        )

@@ -1,0 +1,124 @@
+"""Maximum likelihood per voxel, by batched and damped Fisher scoring."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
+from dipy_nlc.estimators.voxels import Voxels
+from dipy_nlc.physics.equation import SignalEquation
+
+_ROUNDS = 20
+_STEPS_PER_ROUND = 3
+_LONGEST_STEP = 2.0
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The loss plus a pull towards the equation's broad Gaussian.
+
+    Attributes
+    ----------
+    pull : float
+        The weight of that Gaussian's log-density.
+    tolerance : float
+        A voxel is finished when a step promises less than this, in nats.
+    """
+
+    pull: float
+    tolerance: float
+
+
+# The faint pull only picks a point along directions in which the data are silent.
+LIKELIHOOD = Objective(pull=1e-4, tolerance=1e-4)
+BROAD_POSTERIOR = Objective(pull=1.0, tolerance=2e-2)
+
+
+def _linearise(
+    equation: SignalEquation, voxels: Voxels, free: Tensor, objective: Objective
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the objective's value, its gradient and its expected Hessian."""
+    predicted, jacobian = equation.linearise(equation.constrain(free))
+    jacobian = equation.pull_back(free, jacobian)
+    loss, slope = voxels.loss_and_slope(predicted)
+    stiffness = objective.pull / equation.width**2
+    offset = free - equation.centre
+    return (
+        loss + 0.5 * (stiffness * offset**2).sum(0),
+        (jacobian * slope).sum(1) + stiffness * offset,
+        gram(jacobian, voxels.information(predicted), stiffness),
+    )
+
+
+def scoring_round(
+    equation: SignalEquation,
+    voxels: Voxels,
+    objective: Objective,
+    state: tuple[Tensor, ...],
+) -> tuple[tuple[Tensor, ...], Tensor]:
+    """Take a few steps, and return the new state and the gain still promised.
+
+    The state is the damping, the free numbers, and the objective's value, gradient
+    and Hessian there. Nothing here waits for the device.
+    """
+    damping, *best = state
+    identity = torch.eye(len(best[0]), device=damping.device, dtype=damping.dtype)
+    for _ in range(_STEPS_PER_ROUND):
+        free, value, gradient, hessian = best
+        damped = Gaussian(free, cholesky(hessian + identity[..., None] * damping))
+        step = damped.times_covariance(gradient)
+        shortening = (_LONGEST_STEP / step.abs().amax(0)).clamp_max(1)
+        moved = free - step * shortening
+        trial = (moved, *_linearise(equation, voxels, moved, objective))
+        gain, promise = value - trial[1], (gradient * step).sum(0) * shortening / 2
+        # Near the optimum, float32 resolves the gradient far better than the value.
+        better = gain > -1e-6 * value.abs()
+        best = [torch.where(better, *pair) for pair in zip(trial, best, strict=True)]
+        smooth = better & (gain > promise / 4) & (shortening == 1)
+        damping = torch.where(smooth, damping / 5, 4 * damping + 2e-2 * promise)
+    free, _, gradient, hessian = best
+    damped = Gaussian(free, cholesky(hessian + identity[..., None] * damping))
+    return (damping, *best), (gradient * damped.times_covariance(gradient)).sum(0) / 2
+
+
+def starting_state(
+    equation: SignalEquation, voxels: Voxels, free: Tensor, objective: Objective
+) -> tuple[Tensor, ...]:
+    """Return the state from which ``scoring_round`` starts."""
+    damping = torch.full_like(free[0], 0.1)
+    return (damping, free, *_linearise(equation, voxels, free, objective))
+
+
+def optimise(
+    equation: SignalEquation, voxels: Voxels, start: Tensor, objective: Objective
+) -> Gaussian:
+    """Return each voxel's optimum in the free numbers, with its Laplace spread."""
+    state = starting_state(equation, voxels, start, objective)
+    free, hessian = start.clone(), state[-1].clone()
+    active = torch.arange(len(voxels), device=start.device)
+    for _ in range(_ROUNDS):
+        state, promise = scoring_round(equation, voxels, objective, state)
+        free[:, active], hessian[..., active] = state[1], state[-1]
+        going = (promise > objective.tolerance).nonzero()[:, 0]
+        if not len(going):
+            break
+        active, voxels = active[going], voxels[going]
+        state = tuple(part[..., going] for part in state)
+    return Gaussian(free, cholesky(hessian))
+
+
+def fisher_std(equation: SignalEquation, voxels: Voxels, params: Tensor) -> Tensor:
+    """Return the standard deviation of the equation's summaries, from the data alone.
+
+    It levels off at the equation's ``vague_std``, where the data say nothing.
+    """
+    predicted, jacobian = equation.linearise(params)
+    unit = equation.vague_std(params)
+    information = gram(
+        jacobian * unit[:, None], voxels.information(predicted), torch.ones_like(unit)
+    )
+    axes = torch.eye(len(params), device=params.device, dtype=params.dtype)[..., None]
+    offsets = unit * Gaussian(params, cholesky(information)).offsets(axes)
+    change = equation.summarise(params + offsets) - equation.summarise(params - offsets)
+    return (change**2).sum(0).sqrt() / 2

@@ -1,0 +1,143 @@
+"""A batch of voxels with their noise, and its likelihood."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dipy_nlc.physics.bessel import ScaledBessel
+
+
+@dataclass(frozen=True)
+class Voxels:
+    """Measurements, each voxel in units of its own mean signal at the lowest b.
+
+    Attributes
+    ----------
+    signals : Tensor, shape (volumes, voxels)
+    sigma : Tensor, shape (volumes or 1, voxels)
+    bessel : ScaledBessel or None
+        Of order N - 1, which broadcasts against ``signals``. None for Gaussian noise.
+    weights : Tensor, shape (volumes, voxels)
+        The share of its likelihood that each sample keeps: 1 unless it scatters more
+        than noise does. Unlike a larger sigma, a weight leaves the floor where it is.
+    """
+
+    signals: Tensor
+    sigma: Tensor
+    bessel: ScaledBessel | None
+    weights: Tensor
+
+    @classmethod
+    def measured(
+        cls, signals: Tensor, sigma: Tensor, n_coils: Tensor | None
+    ) -> "Voxels":
+        """Return voxels at full weight; ``n_coils`` None means Gaussian noise."""
+        weights = torch.ones_like(signals)
+        if n_coils is None:
+            return cls(signals, sigma, None, weights)
+        bessel = ScaledBessel(n_coils - 1, float(n_coils.min()) - 1)
+        return cls(signals.clamp_min(0), sigma, bessel, weights)
+
+    @classmethod
+    def join(cls, batches: Sequence["Voxels"]) -> "Voxels":
+        """Pool the voxels of scans that may differ in their noise."""
+        if len(batches) == 1:
+            return batches[0]
+        rows = [
+            torch.broadcast_tensors(b.signals, b.sigma, b.n_coils, b.weights)
+            for b in batches
+        ]
+        signals, sigma, n_coils, weights = (
+            torch.cat(parts, dim=1) for parts in zip(*rows, strict=True)
+        )
+        # What is the same along an axis is far cheaper as one value.
+        if (sigma == sigma[:1]).all():
+            sigma = sigma[:1]
+        if (n_coils == n_coils[:1]).all():
+            n_coils = n_coils[:1]
+        if (n_coils == n_coils[:, :1]).all():
+            n_coils = n_coils[:, :1] if len(n_coils) > 1 else n_coils[0, 0]
+        gaussian = all(batch.bessel is None for batch in batches)
+        pooled = cls.measured(signals, sigma, None if gaussian else n_coils)
+        return replace(pooled, weights=weights)
+
+    def __len__(self) -> int:
+        return self.signals.shape[1]
+
+    def __getitem__(self, index: Tensor | slice) -> "Voxels":
+        bessel = self.bessel
+        if bessel is not None and bessel.order.ndim and bessel.order.shape[1] > 1:
+            bessel = ScaledBessel(bessel.order[:, index], bessel.least_order)
+        return Voxels(
+            self.signals[:, index], self.sigma[:, index], bessel, self.weights[:, index]
+        )
+
+    def to(self, device: torch.device) -> "Voxels":
+        """Return the same voxels on ``device``."""
+        bessel = self.bessel
+        if bessel is not None:
+            bessel = ScaledBessel(bessel.order.to(device), bessel.least_order)
+        signals, sigma, weights = (
+            tensor.to(device) for tensor in (self.signals, self.sigma, self.weights)
+        )
+        return Voxels(signals, sigma, bessel, weights)
+
+    @property
+    def n_coils(self) -> Tensor:
+        """N; above the floor, Gaussian noise is that of half a coil."""
+        if self.bessel is None:
+            return self.sigma.new_full((), 0.5)
+        return self.bessel.order + 1
+
+    def loss(self, predicted: Tensor) -> Tensor:
+        """Return each voxel's negative log-likelihood, less a constant.
+
+        ``predicted`` is (..., volumes, voxels), and the result (..., voxels).
+        """
+        precision = self.sigma**-2
+        error = predicted - self.signals
+        losses = error * error * (0.5 * precision)
+        if self.bessel is not None:
+            losses = losses - self.bessel.log(predicted * (self.signals * precision))
+        return (losses * self.weights).sum(-2)
+
+    def loss_and_slope(self, predicted: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss, and its derivative in each predicted signal."""
+        precision = self.sigma**-2
+        error = predicted - self.signals
+        losses = error * error * (0.5 * precision)
+        if self.bessel is not None:
+            z = predicted * self.signals * precision
+            log, ratio = self.bessel.log_and_ratio(z)
+            losses = losses - log
+            error = torch.addcmul(predicted, self.signals, ratio, value=-1)
+        return (losses * self.weights).sum(-2), error * precision * self.weights
+
+    def information(self, predicted: Tensor) -> Tensor:
+        """Return each sample's Fisher information on its signal.
+
+        This is the information in the squared magnitude's mean. It is exact at high
+        and at low SNR, and a few percent short in between.
+        """
+        information = self.weights / self.sigma**2
+        if self.bessel is None:
+            return information
+        power = (predicted / self.sigma) ** 2
+        return information * power / (power + self.n_coils)
+
+    def moments(self, predicted: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the magnitude's approximate mean and variance, to judge residuals."""
+        if self.bessel is None:
+            return predicted, (self.sigma**2).expand_as(predicted)
+        mean_square = (predicted / self.sigma) ** 2 + 2 * self.n_coils
+        variance = 1 - self.n_coils / mean_square
+        return self.sigma * (mean_square - variance).sqrt(), self.sigma**2 * variance
+
+    def without_floor(self) -> Tensor:
+        """Return rough noise-free signals, from which a fit can start."""
+        if self.bessel is None:
+            return self.signals
+        bias = (2 * self.n_coils - 1).clamp_min(0) * self.sigma**2
+        return (self.signals**2 - bias).clamp_min(0.25 * self.sigma**2).sqrt()

@@ -1,0 +1,108 @@
+"""Removing the noise floor from a series, for tools that assume Gaussian noise."""
+
+from typing import Any
+
+import numpy as np
+from dipy.core.gradients import GradientTable
+from dipy.denoise.localpca import mppca
+from numpy.typing import ArrayLike, NDArray
+
+from dipy_nlc.noise.estimate import estimate_noise
+from dipy_nlc.noise.law import floor_mean, power_at_mean
+from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.noise.voxels import Mask, as_mask, as_series, batches
+
+_BATCH_SAMPLES = 2**20
+_LEAST_SIGNAL = 0.05  # of the floor
+
+
+def _denoise(data: NDArray[Any], mask: Mask, noise: NoiseEstimate) -> NDArray[Any]:
+    """Return the series after MP-PCA, in patches with more voxels than volumes."""
+    if data.ndim != 4:
+        raise ValueError("Denoising needs a 4-D series; otherwise pass denoise=False.")
+    largest = (np.array(mask.shape) - 1) // 2
+    radius = np.minimum(2, largest)
+    while (2 * radius + 1).prod() <= data.shape[-1] and (radius < largest).any():
+        radius = np.minimum(radius + 1, largest)
+    if not radius.any():
+        raise ValueError("The image is too small to denoise; pass denoise=False.")
+    # MP-PCA takes every volume to be as noisy as the others.
+    ratio = 1 if noise.variance_ratio is None else noise.variance_ratio
+    scale = np.float32(np.sqrt(ratio) * (np.abs(data).max() or 1))
+    slabs = [np.s_[:, :, :]]
+    if mask.shape[2] == 2:  # too thin for DIPY, which takes one slice or three
+        slabs = [np.s_[:, :, :1], np.s_[:, :, 1:]]
+    denoised = np.empty_like(data)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        for slab in slabs:
+            denoised[slab] = scale * mppca(
+                data[slab] / scale,
+                mask=mask[slab],
+                patch_radius=radius,
+                suppress_warning=True,
+            )
+    # No patch reaches a lone voxel of the mask at the image's border.
+    return np.where(mask[..., None] & np.isfinite(denoised), denoised, data)
+
+
+def correct_noise_floor(
+    data: ArrayLike,
+    gtab: GradientTable,
+    mask: ArrayLike | None = None,
+    *,
+    sigma: ArrayLike | None = None,
+    n_coils: ArrayLike | None = None,
+    noise: NoiseEstimate | None = None,
+    denoise: bool = True,
+) -> NDArray[np.float32]:
+    """Return a series without its noise floor.
+
+    DIPY's MP-PCA estimates each sample's mean magnitude, and the signal that has this
+    mean under the non-central chi law takes its place. No decay model is assumed.
+
+    Parameters
+    ----------
+    data : array_like, shape (x, y, z, volumes)
+        Magnitude images, before any interpolation.
+    gtab : GradientTable
+        The volumes' diffusion weighting.
+    mask : array_like, shape (x, y, z), optional
+        The voxels to correct; the others keep their values, made positive.
+    sigma, n_coils : float or array_like, optional
+        As for ``estimate_noise``, which finds what is not given.
+    noise : NoiseEstimate, optional
+        In place of ``sigma`` and ``n_coils``.
+    denoise : bool, optional
+        False skips MP-PCA, for data that has been denoised already.
+
+    Returns
+    -------
+    ndarray of float32, shape (x, y, z, volumes)
+        Finite and positive, in image units. A sample that was not finite counts as 0.
+    """
+    series = as_series(data, len(gtab.bvals))
+    inside = as_mask(mask, series.shape[:-1])
+    if noise is None:
+        noise = estimate_noise(series, gtab, sigma=sigma, n_coils=n_coils)
+    if np.shape(noise.base_sigma) not in ((), inside.shape):
+        raise ValueError("The noise estimate belongs to data of another shape.")
+    if np.isnan(noise.base_sigma).any():
+        raise ValueError("Nothing in this scan reveals its noise; give sigma.")
+    corrected = np.nan_to_num(series.astype(np.float32), copy=False, posinf=0, neginf=0)
+    inside = inside & corrected.any(-1)
+    if denoise:
+        corrected = _denoise(corrected, inside, noise)
+    if noise.has_floor:
+        rows = np.atleast_2d(corrected)
+        for index in batches(np.atleast_1d(inside), _BATCH_SAMPLES // rows.shape[-1]):
+            rows[index] = _invert_mean(rows[index], noise[index])
+    least = 1e-3 * np.min(noise.base_sigma)
+    return np.maximum(corrected, np.float32(least), out=corrected)
+
+
+def _invert_mean(means: NDArray[Any], noise: NoiseEstimate) -> NDArray[Any]:
+    sigma, n_coils = noise.single_acquisition()
+    power = power_at_mean(np.maximum(means / sigma, 0), n_coils)
+    return sigma * np.sqrt(
+        np.maximum(power, (_LEAST_SIGNAL * floor_mean(n_coils)) ** 2)
+    )

@@ -1,0 +1,35 @@
+"""A limit on sigma for protocols too short for a model-free residual."""
+
+import numpy as np
+import torch
+from scipy.stats import chi2
+
+from dipy_nlc.estimators.scoring import LIKELIHOOD, optimise
+from dipy_nlc.estimators.voxels import Voxels
+from dipy_nlc.noise.law import Floats
+from dipy_nlc.physics.equation import SignalEquation
+from dipy_nlc.physics.isotropic import ADCEquation, IVIMEquation
+from dipy_nlc.physics.tensor import TensorEquation
+
+_MOST_VOXELS = 1000
+
+
+def model_spread(values: Floats, bvals: Floats, bvecs: Floats) -> float:
+    """Return the least scatter of (..., volumes) about any signal equation."""
+    values = values.reshape(-1, len(bvals))
+    values = values[:: -(-len(values) // _MOST_VOXELS)]
+    scale = np.abs(values).max(1)
+    signals = torch.tensor(values.T / scale, dtype=torch.float32)
+    voxels = Voxels.measured(signals, torch.full_like(signals[:1], 1e-3), None)
+    equations: list[SignalEquation] = [ADCEquation(bvals), IVIMEquation(bvals)]
+    if np.linalg.matrix_rank(bvecs) == 3:
+        equations.append(TensorEquation(bvals, bvecs))
+    spreads = [np.inf]
+    for equation in equations:
+        spare = len(bvals) - len(equation.centre)
+        if spare > 0:
+            fit = optimise(equation, voxels, equation.guess(signals), LIKELIHOOD)
+            error = equation.signal(equation.constrain(fit.mean)) - signals
+            squares = ((error**2).sum(0).numpy() + 1e-12) * scale**2
+            spreads.append(np.sqrt(np.median(squares) / chi2.median(spare)))
+    return float(min(spreads))

@@ -1,0 +1,86 @@
+"""Bounded access to the voxels of a scan, however large it is."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Mask = NDArray[np.bool_]
+Index = tuple[NDArray[np.intp], ...]
+
+_BLOCK = 2**18
+
+
+def as_series(data: Any, volumes: int | None) -> NDArray[Any]:
+    """Return measurements as a real array with ``volumes`` on its last axis."""
+    data = np.asarray(data)
+    if data.dtype.kind == "c":
+        data = np.abs(data)
+    if data.dtype.kind not in "fiu" or not data.ndim or not data.size:
+        raise ValueError(f"The data must be an array of numbers, not {data.dtype}.")
+    if volumes is not None and data.shape[-1] != volumes:
+        raise ValueError(
+            f"The data has {data.shape[-1]} volumes on its last axis, but there are "
+            f"{volumes} b-values."
+        )
+    return data
+
+
+def as_mask(mask: Any, shape: tuple[int, ...], name: str = "mask") -> Mask:
+    """Return a mask as booleans; None selects everything, and NaN is outside."""
+    if mask is None:
+        return np.ones(shape, bool)
+    mask = np.asarray(mask)
+    if mask.shape not in (shape, (*shape, 1)):
+        raise ValueError(f"The {name} has shape {mask.shape}, but the data {shape}.")
+    mask = np.asarray((mask != 0) & ~np.isnan(mask)).reshape(shape)
+    if not mask.any():
+        raise ValueError(f"The {name} is empty.")
+    return mask
+
+
+def _blocks(mask: Mask) -> Iterator[NDArray[np.intp]]:
+    for start in range(0, mask.size, _BLOCK):
+        yield start + np.flatnonzero(mask.flat[start : start + _BLOCK])
+
+
+def batches(mask: Mask, size: int) -> Iterator[Index]:
+    """Yield the indices of a mask's voxels, ``size`` at a time."""
+    waiting = np.empty(0, np.intp)
+    for block in _blocks(mask):
+        waiting = np.concatenate([waiting, block])
+        while len(waiting) >= size:
+            yield np.unravel_index(waiting[:size], mask.shape)
+            waiting = waiting[size:]
+    if len(waiting):
+        yield np.unravel_index(waiting, mask.shape)
+
+
+def sample(mask: Mask, size: int) -> Index:
+    """Return the indices of at most ``size`` voxels of a mask, always the same ones."""
+    count = np.count_nonzero(mask)
+    ranks = np.sort(np.random.default_rng(0).choice(count, min(size, count), False))
+    chosen = []
+    for block in _blocks(mask):
+        chosen.append(block[ranks[(ranks >= 0) & (ranks < len(block))]])
+        ranks = ranks - len(block)
+    return np.unravel_index(np.concatenate(chosen), mask.shape)
+
+
+def usable(signals: NDArray[Any]) -> Mask:
+    """Mark the voxels of (..., volumes) that are finite and not blanked."""
+    varied = signals.max(-1) > signals.min(-1) if signals.shape[-1] > 1 else True
+    return np.isfinite(signals).all(-1) & signals.any(-1) & varied
+
+
+def lowest_b(bvals: NDArray[np.floating]) -> Mask:
+    """Mark the volumes with the least diffusion weighting."""
+    return bvals <= bvals.min() + 0.02 * np.ptp(bvals)
+
+
+def shells(bvals: NDArray[np.floating]) -> NDArray[np.intp]:
+    """Number the volumes by rising b, with one number for values within 3% or 0.5."""
+    values, inverse = np.unique(bvals, return_inverse=True)
+    gaps = np.diff(values) > np.maximum(0.03 * values[1:], 0.5)
+    return np.concatenate([[0], np.cumsum(gaps)])[inverse]

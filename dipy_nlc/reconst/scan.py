@@ -1,0 +1,105 @@
+"""A scan's voxels, in the order and the units that the estimators take."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dipy_nlc.estimators.voxels import Voxels
+from dipy_nlc.noise.body import above_floor
+from dipy_nlc.noise.law import MOST_COILS
+from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.noise.voxels import Index, Mask, lowest_b, sample
+from dipy_nlc.reconst.status import Status
+
+# In units of a voxel's own signal. Beyond these, float32 no longer resolves the loss.
+_SIGMA_RANGE = (1e-5, 1e2)
+_LARGEST_SIGNAL = 1e3
+_NOMINAL_SIGMA = 1e-3
+
+
+class Scan:
+    """Measurements with their mask and noise.
+
+    Parameters
+    ----------
+    data : ndarray, shape (..., volumes)
+        With at least one spatial axis.
+    mask : ndarray of bool
+        The voxels to fit.
+    noise : NoiseEstimate
+    bvals : ndarray, shape (volumes,)
+    groups : ndarray of int, shape (volumes,)
+        The rank of each volume's measurement, equal for repeats.
+    loss : {"nlc", "rician", "mse"}
+    """
+
+    def __init__(
+        self,
+        data: NDArray[Any],
+        mask: Mask,
+        noise: NoiseEstimate,
+        bvals: NDArray[np.floating],
+        groups: NDArray[np.intp],
+        loss: str,
+    ) -> None:
+        self.data, self.mask, self.noise, self.loss = data, mask, noise, loss
+        self.tissue = above_floor(data, bvals, noise) & mask
+        self.noise_known = not np.isnan(noise.base_sigma).all()
+        # Ranking repeats by their values makes every volume order give the same sums.
+        glimpse = np.nan_to_num(data[sample(mask, 1000)], posinf=0, neginf=0)
+        self._order = np.lexsort((glimpse.sum(0, dtype=float), groups))
+        self._low = lowest_b(bvals[self._order])
+        factors = noise.factors()
+        self._factors = None if factors is None else factors[:, self._order, None]
+
+    def read(self, index: Index) -> tuple[Voxels, Index, NDArray[Any], NDArray[Any]]:
+        """Return the voxels that can be fitted, where they are, and their units.
+
+        The last value is the status of every voxel at ``index``.
+        """
+        values = self.data[index].T[self._order].astype(float)
+        finite = np.isfinite(values).all(0)
+        values[:, ~finite] = 0
+        unit = np.maximum(values[self._low].mean(0), values.mean(0))
+        sound = unit > 0
+        status = np.select(
+            [~finite, ~sound, ~self.tissue[index]],
+            [Status.BAD_DATA, Status.NO_SIGNAL, Status.AT_FLOOR],
+        )
+        index, unit = tuple(axis[sound] for axis in index), unit[sound]
+        signals = np.clip(values[:, sound] / unit, -_LARGEST_SIGNAL, _LARGEST_SIGNAL)
+        sigma, n_coils = self._law(index, unit)
+        voxels = Voxels.measured(
+            _tensor(signals),
+            _tensor(np.clip(sigma, *_SIGMA_RANGE)),
+            None if n_coils is None or not len(unit) else _tensor(n_coils),
+        )
+        return voxels, index, unit, status
+
+    def _law(self, index: Index, unit: NDArray[Any]) -> tuple[NDArray[Any], Any]:
+        """Return sigma in the voxels' units, and N, or None for Gaussian noise."""
+        if not self.noise_known:
+            return np.full((1, len(unit)), _NOMINAL_SIGMA), None
+        noise = self.noise[index]
+        sigma = (noise.base_sigma / unit)[None]
+        if self.loss == "mse":
+            return sigma, None
+        n_coils = np.asarray(noise.base_n_coils)
+        n_coils = n_coils[None] if n_coils.ndim else n_coils
+        if self._factors is not None:
+            sigma = sigma * self._factors[0]
+            n_coils = np.minimum(n_coils * self._factors[1], MOST_COILS)
+        if not noise.has_floor:
+            return sigma, None
+        return sigma, 1.0 if self.loss == "rician" else n_coils
+
+    def tissue_sample(self, size: int) -> Voxels:
+        """Return at most ``size`` voxels of tissue, or of the mask if it has none."""
+        voxels = self.read(sample(self.tissue, size))[0]
+        return voxels if len(voxels) else self.read(sample(self.mask, size))[0]
+
+
+def _tensor(array: Any) -> torch.Tensor:
+    return torch.from_numpy(np.array(array, np.float32, order="C"))
