@@ -106,6 +106,11 @@ def read_bvecs(path: PathLike, volumes: int) -> NDArray[np.float64]:
     return np.where(np.isfinite(bvecs).all(axis=1, keepdims=True), bvecs, 0.0)
 
 
+def read_numbers(path: PathLike, content: str) -> list[float]:
+    """Read all the numbers of a text file; `content` names them in messages."""
+    return [number for row in _read_table(path, content).rows for number in row]
+
+
 def _read_table(path: PathLike, content: str) -> _Table:
     file = existing_file(path)
     if is_nifti_name(file):

@@ -1,6 +1,7 @@
 """NIfTI images: checked reading, and writing with the input's geometry."""
 
 import math
+import re
 import zlib
 from dataclasses import dataclass
 from itertools import product
@@ -61,6 +62,11 @@ def is_nifti_name(path: PathLike) -> bool:
     return str(path).lower().endswith((".nii", ".nii.gz"))
 
 
+def image_stem(name: str) -> str:
+    """Return a file name without its .nii or .nii.gz."""
+    return re.sub(r"(?i)\.nii(\.gz)?$", "", name)
+
+
 def load_image(path: PathLike) -> Image:
     """Read a 3-D or 4-D image; a single volume comes back as 3-D.
 
@@ -69,15 +75,7 @@ def load_image(path: PathLike) -> Image:
     ValueError
         If the file is missing, damaged, no NIfTI or too large for this machine.
     """
-    path = existing_file(path)
-    try:
-        nifti = nib.load(path)
-        if not isinstance(nifti, nib.Nifti1Pair):
-            raise ImageFileError(f"it is a {type(nifti).__name__}")
-    except (*_READ_ERRORS, ValueError, OverflowError) as error:
-        raise ValueError(f"{path}: not a readable NIfTI image ({error}).") from error
-    shape = _image_shape(path, nifti.shape)
-    _check_size(path, nifti.dataobj)
+    path, nifti, shape = _open(path)
     try:
         data = _read_values(nifti.dataobj)
     except _READ_ERRORS as error:
@@ -85,15 +83,21 @@ def load_image(path: PathLike) -> Image:
     return Image(path, data.reshape(shape), nifti.header)
 
 
+def count_volumes(path: PathLike) -> int:
+    """Return the length of a 4-D series, from its header alone."""
+    path, _, shape = _open(path)
+    if len(shape) != 4:
+        raise ValueError(
+            f"{path}: a 3-D image of {_spell(shape)} voxels, but a 4-D series with "
+            "one volume per b-value is needed."
+        )
+    return shape[3]
+
+
 def load_series(path: PathLike) -> Image:
     """Read a 4-D series, with its volumes on the last axis."""
-    image = load_image(path)
-    if image.data.ndim != 4:
-        raise ValueError(
-            f"{path}: a 3-D image of {_spell(image.data.shape)} voxels, but a 4-D "
-            "series with one volume per b-value is needed."
-        )
-    return image
+    count_volumes(path)
+    return load_image(path)
 
 
 def load_map(path: PathLike, like: Image) -> NDArray[np.float32]:
@@ -183,6 +187,19 @@ def save_image(
         nifti.header.set_xyzt_units("mm")
     nifti.header.set_intent(*intent)
     nib.save(nifti, path)
+
+
+def _open(path: PathLike) -> tuple[Path, Any, tuple[int, ...]]:
+    path = existing_file(path)
+    try:
+        nifti = nib.load(path)
+        if not isinstance(nifti, nib.Nifti1Pair):
+            raise ImageFileError(f"it is a {type(nifti).__name__}")
+    except (*_READ_ERRORS, ValueError, OverflowError) as error:
+        raise ValueError(f"{path}: not a readable NIfTI image ({error}).") from error
+    shape = _image_shape(path, nifti.shape)
+    _check_size(path, nifti.dataobj)
+    return path, nifti, shape
 
 
 def _spell(shape: tuple[int, ...]) -> str:

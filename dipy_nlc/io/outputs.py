@@ -1,6 +1,7 @@
 """Output files: checked before the work starts, and written whole or not at all."""
 
 import glob
+import os
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from dipy_nlc.io.paths import PathLike
 
+SUPERSEDED = "superseded"
 _PARTIAL = ".partial-"
 
 
@@ -17,6 +19,7 @@ def check_outputs(
     *,
     inputs: Iterable[PathLike | None] = (),
     force: bool = False,
+    resumable: bool = False,
 ) -> None:
     """Raise ValueError unless all these files can be written without harm.
 
@@ -30,6 +33,8 @@ def check_outputs(
         Files that must survive, even with `force`.
     force : bool, optional
         Whether existing files may be replaced.
+    resumable : bool, optional
+        Whether the message may offer ``--resume``.
     """
     paths = list(paths)
     sources = (Path(path).expanduser() for path in inputs if path is not None)
@@ -49,9 +54,10 @@ def check_outputs(
     existing = [path for path in paths if path.exists()]
     if existing and not force:
         others = f", with {len(existing) - 1} more" if len(existing) > 1 else ""
+        resume = "--resume to go on, " if resumable else ""
         raise ValueError(
-            f"{existing[0]}: the output already exists{others}; add --force to "
-            "overwrite, or choose another --out_dir."
+            f"{existing[0]}: the output already exists{others}; add {resume}--force "
+            "to overwrite, or choose another --out_dir."
         )
     for folder in {path.parent for path in paths}:
         _check_writable(folder)
@@ -95,6 +101,25 @@ def whole_outputs(paths: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
     finally:
         for path in partial.values():
             path.unlink(missing_ok=True)
+
+
+def relative_name(path: Path, folder: Path) -> str:
+    """Return how a sidecar in `folder` names a file, so that both can be moved."""
+    return Path(os.path.relpath(path, folder)).as_posix()
+
+
+def set_aside(paths: Iterable[Path], folder: Path) -> list[Path]:
+    """Move an earlier run's files out of `folder`, lest they pass for new ones.
+
+    They go to its subfolder "superseded". Files outside it are left alone.
+    """
+    moved = []
+    for path in paths:
+        if path.is_file() and path.parent.resolve().is_relative_to(folder.resolve()):
+            target = folder / SUPERSEDED / relative_name(path, folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            moved.append(path.replace(target))
+    return moved
 
 
 def _identity(path: Path) -> tuple[int, int]:

@@ -15,7 +15,7 @@ _ADC_VOXELS = 1000
 _FEWEST_VOXELS = 20
 _UNWEIGHTED = 1.0  # s/mm²; Philips writes its b = 0 as 0.1 or less
 # Shares by which one "b = 0" volume is darker than another, over all tissue.
-_DOUBTFUL_DROP = 0.075
+_DOUBTFUL_DROP = 0.08
 _LARGEST_MOTION_DROP = 0.11
 _LARGEST_DRIFT = 0.20
 
@@ -111,7 +111,7 @@ def _check_adc_map(tissue: _Floats, bvals: _Floats) -> None:
                 "Volume {volumes} (counted from 0) is labelled b = 0, but is an ADC "
                 "map computed from the others. Leave it out, in the commands with "
                 "--exclude_volumes {volumes}.",
-                [volume],
+                [int(volume)],
             )
 
 

@@ -1,7 +1,10 @@
 """What the commands' workflows share."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,6 +15,9 @@ from dipy_nlc.io.outputs import check_outputs
 from dipy_nlc.io.paths import PathLike
 
 logger = logging.getLogger("dipy_nlc")
+
+USER_ERRORS = (ValueError, OSError, MemoryError)
+"""Errors that are no fault of the program, and so get no traceback."""
 
 
 class NLCWorkflow(Workflow):
@@ -73,8 +79,16 @@ def check_image_names(names: Mapping[str, str]) -> None:
 
 
 def wants_progress() -> bool:
-    """Return whether the log level asks for progress bars."""
-    return logger.isEnabledFor(logging.INFO)
+    """Return whether to show progress bars, which would only clutter a log."""
+    return logger.isEnabledFor(logging.INFO) and sys.stderr.isatty()
+
+
+@contextmanager
+def collected_warnings() -> Iterator[Callable[[], list[str]]]:
+    """Hold warnings back, and yield a function that returns their distinct texts."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield lambda: list(dict.fromkeys(one_line(item.message) for item in caught))
 
 
 def one_line(error: BaseException | str) -> str:
@@ -84,3 +98,17 @@ def one_line(error: BaseException | str) -> str:
     elif isinstance(error, MemoryError):
         error = f"Out of memory. {error}"
     return " ".join(part.strip() for part in str(error).splitlines())
+
+
+def describe_failure(error: Exception) -> str:
+    """Return why one subject of many failed, with the type of an unforeseen error."""
+    foreseen = isinstance(error, USER_ERRORS)
+    return one_line(error if foreseen else f"{type(error).__name__}: {error}")
+
+
+def raise_for_failures(failed: Collection[str], total: int) -> None:
+    """End a run over many subjects with an error that names those that failed."""
+    if failed:
+        names = sorted(failed)
+        listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+        raise ValueError(f"{len(names)} of {total} subjects failed: {listed}.")

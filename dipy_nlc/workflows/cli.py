@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from dipy.workflows.base import IntrospectiveArgumentParser
 
 from dipy_nlc import __version__
-from dipy_nlc.workflows.base import NLCWorkflow, logger, one_line
+from dipy_nlc.workflows.base import USER_ERRORS, NLCWorkflow, logger, one_line
 
 _LOG_LEVELS = ("CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG", "NOTSET")
 
@@ -121,7 +121,7 @@ def _run(command: str, class_name: str, argv: Sequence[str] | None) -> int:
             if log_file := options.pop("log_file", None):
                 stack.enter_context(_handled_by(_open_log(Path(log_file))))
             flow_class(force=options.pop("force")).run(**options)
-        except (ValueError, OSError, MemoryError) as error:
+        except USER_ERRORS as error:
             logger.error(one_line(error), exc_info=logger.isEnabledFor(logging.DEBUG))
             return 1
         except KeyboardInterrupt:

@@ -1,0 +1,154 @@
+"""A noise estimate on disk: noise.json, and the maps that it names."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_nlc.io.gradients import read_numbers
+from dipy_nlc.io.images import Image, is_nifti_name, load_map, save_image
+from dipy_nlc.io.outputs import relative_name, whole_outputs
+from dipy_nlc.io.sidecars import read_sidecar, write_sidecar
+
+if TYPE_CHECKING:
+    from dipy_nlc.noise.result import NoiseEstimate
+
+NOISE_FILES = {
+    "out_sigma": "sigma.nii.gz",
+    "out_n_coils": "n_coils.nii.gz",
+    "out_air_mask": "air_mask.nii.gz",
+    "out_noise": "noise.json",
+}
+
+
+def describe_noise(noise: "NoiseEstimate", mask: NDArray[np.bool_]) -> dict[str, Any]:
+    """Return an estimate's figures for a sidecar; maps give their median in `mask`."""
+
+    def typical(value: Any) -> float:
+        return float(np.median(value[mask]) if np.ndim(value) else value)
+
+    return {
+        "sigma": typical(noise.base_sigma),
+        "n_coils": typical(noise.base_n_coils),
+        "floor": typical(noise.floor),
+        "source": noise.source,
+        "sigma_is_map": bool(np.ndim(noise.base_sigma)),
+        "n_coils_is_map": bool(np.ndim(noise.base_n_coils)),
+        "has_floor": bool(noise.has_floor),
+        "variance_ratio": noise.variance_ratio,
+        "air_voxels": 0 if noise.air_mask is None else int(noise.air_mask.sum()),
+    }
+
+
+def save_noise(
+    paths: Mapping[str, Path],
+    noise: "NoiseEstimate",
+    like: Image,
+    record: Mapping[str, Any],
+    further_maps: Mapping[str, NDArray[Any]] | None = None,
+) -> None:
+    """Write an estimate so that `load_noise` gets it back.
+
+    Parameters
+    ----------
+    paths : mapping of str to Path
+        Paths for the keys of `NOISE_FILES` and `further_maps`, the sidecar's last.
+    noise : NoiseEstimate
+        The estimate.
+    like : Image
+        The scan that it belongs to.
+    record : mapping
+        The sidecar's content: `describe_noise`'s figures, "bvals" and any more.
+    further_maps : mapping of str to ndarray, optional
+        Other maps to write in the same set.
+    """
+    shape = like.data.shape[:3]
+    air = np.zeros(shape, bool) if noise.air_mask is None else noise.air_mask
+    maps = {"out_sigma": noise.base_sigma, "out_n_coils": noise.base_n_coils}
+    sidecar = paths["out_noise"]
+    files = {
+        key.removeprefix("out_"): relative_name(path, sidecar.parent)
+        for key, path in paths.items()
+        if path != sidecar
+    }
+    with whole_outputs(paths) as partial:
+        for key, values in {**maps, **(further_maps or {})}.items():
+            save_image(partial[key], np.broadcast_to(values, shape), like)
+        save_image(partial["out_air_mask"], air, like, dtype=np.uint8)
+        write_sidecar(partial["out_noise"], {**record, "files": files})
+
+
+def load_noise(
+    path: Path, like: Image, bvals: NDArray[np.float64] | None
+) -> tuple["NoiseEstimate", list[str]]:
+    """Return the estimate in a noise.json for this scan, and the warnings it gave."""
+    from dipy_nlc.noise.result import NoiseEstimate
+
+    record = read_sidecar(path)
+    try:
+        air = load_map(path.parent / record["files"]["air_mask"], like) > 0
+        estimate = NoiseEstimate(
+            base_sigma=_stored_level(path, record, "sigma", like),
+            base_n_coils=_stored_level(path, record, "n_coils", like),
+            source=str(record["source"]),
+            variance_ratio=_variance_ratio(path, record, bvals),
+            has_floor=bool(record["has_floor"]),
+            air_mask=air if air.any() else None,
+        )
+        return estimate, [str(text) for text in record["warnings"]]
+    except (KeyError, TypeError, IndexError) as error:
+        raise ValueError(f"{path}: not a noise.json of dipy_noise_nlc.") from error
+
+
+def load_level(path: Path, name: str, like: Image) -> float | NDArray[np.float32]:
+    """Read "sigma" or "n_coils" from a map, a noise.json or a file of one number."""
+    if path.suffix.lower() == ".json":
+        try:
+            level = _stored_level(path, read_sidecar(path), name, like)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{path}: not a noise.json of dipy_noise_nlc.") from error
+    elif is_nifti_name(path):
+        level = load_map(path, like)
+        if np.all(level == level.flat[0]):
+            level = float(level.flat[0])
+    else:
+        numbers = read_numbers(path, name)
+        if len(numbers) > 1:
+            raise ValueError(
+                f"{path}: {len(numbers)} values of {name} are ambiguous, as they could "
+                "be per slice or per volume; give one number or a 3-D NIfTI map."
+            )
+        level = numbers[0]
+    if not np.any(np.isfinite(level) & (level > 0)):
+        raise ValueError(f"{path}: holds no {name} above 0.")
+    return level
+
+
+def _stored_level(
+    path: Path, record: Mapping[str, Any], name: str, like: Image
+) -> float | NDArray[np.float32]:
+    if record[f"{name}_is_map"]:
+        return load_map(path.parent / record["files"][name], like)
+    level = np.nan if record[name] is None else record[name]
+    if level <= 0 or level == np.inf:
+        raise ValueError(f"{path}: {name} must be finite and above 0.")
+    return float(level)
+
+
+def _variance_ratio(
+    path: Path, record: Mapping[str, Any], bvals: NDArray[np.float64] | None
+) -> NDArray[np.float64] | None:
+    if record["variance_ratio"] is None:
+        return None
+    if bvals is None or record["bvals"] is None:
+        raise ValueError(f"{path}: its noise differs by volume, but has no b-values.")
+    ratios = np.array(record["variance_ratio"], float)
+    if np.array_equal(record["bvals"], bvals):
+        return ratios
+    # The fit may use fewer volumes than the estimate did.
+    same_b = np.isclose(bvals[:, None], record["bvals"])
+    if not same_b.any(axis=1).all():
+        raise ValueError(f"{path}: was estimated for other b-values than this scan's.")
+    return same_b @ ratios / same_b.sum(axis=1)

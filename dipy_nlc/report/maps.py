@@ -1,0 +1,128 @@
+"""Figures of a fit's maps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from dipy_nlc.report.slices import NotebookFigure, View, choose_slices
+
+TITLES = {
+    "S0_predicted": "S0",
+    "S0_hat": "S0",
+    "perfusion_fraction": "f",
+    "D_star": "D*",
+    "D": "D",
+    "adc": "ADC",
+    "md": "MD",
+    "fa": "FA",
+}
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One map to draw, in the unit that its colour bar names."""
+
+    title: str
+    values: NDArray[Any]
+    unit: str
+    cmap: str
+
+
+def plot_fit(
+    fit: Any,
+    *,
+    slices: int | Sequence[int] | None = None,
+    std: bool = False,
+    affine: NDArray[np.float64] | None = None,
+) -> Figure:
+    """Draw a fit's maps, with colour bars and units.
+
+    Parameters
+    ----------
+    fit : NLCFit
+        Of a volume or a slice. A list of voxels is drawn as histograms.
+    slices : int or sequence of int, optional
+        Indices on the third axis, one row each. By default, the mask's middle.
+    std : bool, optional
+        Draw each map's standard deviation instead.
+    affine : ndarray, shape (4, 4), optional
+        The scan's, for true proportions and the radiological orientation.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+        A notebook displays it, and ``savefig`` saves it. Pyplot is not involved.
+    """
+    panels = []
+    for name in fit.names:
+        values = fit.std[name] if std else getattr(fit, name)
+        unit, title = fit.units[name], TITLES.get(name, name)
+        if unit == "mm²/s":
+            values, unit = 1e3 * values, "10⁻³ mm²/s"
+        cmap = "magma" if std else "gray" if title == "S0" else "viridis"
+        panels.append(Panel(f"SD of {title}" if std else title, values, unit, cmap))
+    return draw_panels(panels, np.asarray(fit.mask), slices, affine)
+
+
+def draw_panels(
+    panels: Sequence[Panel],
+    mask: NDArray[np.bool_],
+    slices: int | Sequence[int] | None,
+    affine: NDArray[np.float64] | None,
+) -> Figure:
+    """Draw maps side by side, on scales from 0 that suit their values in the mask."""
+    if mask.ndim not in (2, 3):
+        return _draw_histograms(panels, mask)
+    mask = np.atleast_3d(mask)
+    rows = choose_slices(mask, 1) if slices is None else np.ravel(slices).tolist()
+    if not rows or not all(-mask.shape[2] <= index < mask.shape[2] for index in rows):
+        raise ValueError(
+            f"slices must lie from 0 to {mask.shape[2] - 1}, not {slices}."
+        )
+    view = View.of(affine, crop_to=mask)
+    width, height = view.panel_size(mask)
+    figure = NotebookFigure(
+        figsize=(width * len(panels) + 0.3, height * len(rows) + 0.95),
+        layout="constrained",
+    )
+    grid = figure.subplots(len(rows), len(panels), squeeze=False)
+    for column, panel in zip(grid.T, panels, strict=True):
+        values = np.where(mask, np.atleast_3d(panel.values), np.nan)
+        top = _top_of_scale(values[mask])
+        for axes, index in zip(column, rows, strict=True):
+            image = view.show(axes, values, index, panel.cmap, vmin=0, vmax=top)
+        column[0].set_title(panel.title)
+        figure.colorbar(
+            image,
+            cax=column[-1].inset_axes((0.04, -0.2 / height, 0.92, 0.11 / height)),
+            orientation="horizontal",
+            label=panel.unit,
+            extend="max",
+        ).ax.locator_params(nbins=4)
+    for axes, index in zip(grid[:, 0], rows, strict=True):
+        axes.set_ylabel(f"slice {index}")
+    return figure
+
+
+def _top_of_scale(values: NDArray[Any]) -> float:
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return 1.0
+    # A few wild voxels, as in a map of SD, must not leave the rest dark.
+    upper, extreme = np.percentile(values, [75, 99])
+    return float(min(extreme, 4 * upper) or extreme or 1)
+
+
+def _draw_histograms(panels: Sequence[Panel], mask: NDArray[np.bool_]) -> Figure:
+    figure = NotebookFigure(figsize=(2.8 * len(panels), 2.8), layout="constrained")
+    row = figure.subplots(1, len(panels), squeeze=False)[0]
+    for axes, panel in zip(row, panels, strict=True):
+        values = np.asarray(panel.values, float)[mask]
+        axes.hist(values[np.isfinite(values)], bins=40)
+        axes.set(title=panel.title, xlabel=panel.unit)
+    row[0].set_ylabel("voxels")
+    return figure

@@ -1,0 +1,89 @@
+"""One subject's report: a single HTML file that needs no network."""
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from numpy.typing import NDArray
+
+from dipy_nlc.reconst.status import Status
+from dipy_nlc.report.curves import plot_decay, plot_residuals, plot_training
+from dipy_nlc.report.html import write_page
+from dipy_nlc.report.maps import TITLES, Panel, draw_panels, plot_fit
+from dipy_nlc.report.methods import describe_methods
+from dipy_nlc.report.noise import plot_noise
+from dipy_nlc.report.quality import own_concerns
+from dipy_nlc.report.sample import VoxelSample
+from dipy_nlc.report.slices import choose_slices
+
+_SLICES = 3
+_DPI = 100
+
+
+def write_report(
+    path: Path,
+    picture: Path,
+    fit: Any,
+    data: NDArray[np.float32],
+    sample: VoxelSample,
+    affine: NDArray[np.float64],
+    record: Mapping[str, Any],
+) -> None:
+    """Write a fit's report, and the picture of its maps.
+
+    Parameters
+    ----------
+    path, picture : Path
+        The HTML file and the PNG file to write.
+    fit : NLCFit, shape (x, y, z)
+        The fit.
+    data : ndarray, shape (x, y, z, volumes)
+        What it was fitted to.
+    sample : VoxelSample
+        From `sample_voxels`.
+    affine : ndarray, shape (4, 4)
+        The scan's geometry.
+    record : mapping
+        The content of the fit's sidecar.
+    """
+    slices = choose_slices(fit.mask, _SLICES)
+    picture.write_bytes(_png(plot_fit(fit, affine=affine)))
+    residual = Panel("Residual", fit.residual, "image units", "magma")
+    figures = {
+        "maps": plot_fit(fit, slices=slices, affine=affine) if slices[1:] else None,
+        "std": plot_fit(fit, std=True, affine=affine),
+        "residual": draw_panels([residual], fit.mask, None, affine),
+        "noise": plot_noise(fit, data, affine),
+        "decay": plot_decay(sample),
+        "residuals": plot_residuals(sample),
+        "training": plot_training(fit.history) if len(fit.history) else None,
+    }
+    images = {name: _png(figure) for name, figure in figures.items() if figure}
+    images.setdefault("maps", picture.read_bytes())
+    methods, references = describe_methods(record)
+    status = fit.status[fit.mask]
+    write_page(
+        path,
+        "report.html",
+        record=record,
+        concerns=[*record["warnings"], *own_concerns(record["quality"])],
+        images={name: base64.b64encode(png).decode() for name, png in images.items()},
+        flags={
+            flag.name: np.mean(status & flag.value != 0)
+            for flag in Status
+            if np.any(status & flag.value)
+        },
+        titles=TITLES,
+        methods=methods,
+        references=references,
+    )
+
+
+def _png(figure: Figure) -> bytes:
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=_DPI, facecolor="white")
+    return stream.getvalue()

@@ -1,0 +1,97 @@
+"""A few figures that tell a bad scan, and the rules that read them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_nlc.reconst.status import Status
+from dipy_nlc.report.sample import VoxelSample, diffusivity_name
+
+_TROUBLE = Status.BAD_DATA | Status.NO_SIGNAL | Status.EXCESS_SCATTER | Status.OUTLIER
+_LOW_SNR = 5
+_STRAY_VOLUME = 0.1  # of S0
+_FEWEST_PEERS = 3
+# Figure, its name, and the ratios to the study's median that are still ordinary.
+_ORDINARY = (
+    ("snr", "SNR", 0.5, np.inf),
+    ("misfit", "The misfit", 0, 2),
+    ("diffusivity", "The median diffusivity", 0.75, 1.33),
+    ("voxels", "The number of voxels", 0.5, 2),
+)
+_ORDINARY_EXCESS_TROUBLE = 0.15
+
+
+def measure_quality(
+    fit: Any, sample: VoxelSample, volumes: NDArray[np.intp]
+) -> dict[str, Any]:
+    """Return a fit's figures of quality.
+
+    Parameters
+    ----------
+    fit : NLCFit
+        The whole fit.
+    sample : VoxelSample
+        From `sample_voxels`.
+    volumes : ndarray of int, shape (volumes,)
+        Each volume's place in its file.
+
+    Returns
+    -------
+    dict
+        "voxels" in the mask; the median "snr" (S0 over sigma), "misfit" (residual
+        over S0) and "diffusivity" (mm²/s); "share_troubled", of voxels with bad
+        data, excess scatter or an outlier; and the "worst_volume", with its mean
+        "worst_offset" from the fit as a share of S0.
+    """
+    s0 = np.maximum(sample.s0, np.finfo(np.float32).tiny, dtype=float)
+    offsets = np.mean(sample.measured - sample.expected, axis=0) / s0.mean()
+    worst = np.abs(offsets).argmax()
+    return {
+        "voxels": int(fit.mask.sum()),
+        "snr": np.median(s0 / sample.fit.noise.base_sigma),
+        "misfit": np.median(sample.fit.residual / s0),
+        "diffusivity": np.median(getattr(sample.fit, diffusivity_name(fit))),
+        "share_troubled": np.mean(fit.status[fit.mask] & int(_TROUBLE) != 0),
+        "worst_volume": volumes[worst],
+        "worst_offset": offsets[worst],
+    }
+
+
+def own_concerns(quality: Mapping[str, Any]) -> list[str]:
+    """Return what is suspect in one scan, whatever the others are like."""
+    concerns = []
+    if quality["snr"] is None:
+        concerns.append("Nothing reveals the noise, so the floor is not corrected.")
+    elif quality["snr"] < _LOW_SNR:
+        concerns.append(f"SNR is only {quality['snr']:.1f}.")
+    if abs(offset := quality["worst_offset"]) > _STRAY_VOLUME:
+        concerns.append(
+            f"Volume {quality['worst_volume']} lies {abs(offset):.0%} of S0 "
+            f"{'above' if offset > 0 else 'below'} the fit."
+        )
+    return concerns
+
+
+def study_concerns(qualities: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """Return, for each scan, what is suspect in it or sets it apart from the rest."""
+    concerns = [own_concerns(quality) for quality in qualities]
+    if len(qualities) < _FEWEST_PEERS:
+        return concerns
+    for key, label, low, high in _ORDINARY:
+        values = np.array([quality[key] for quality in qualities], float)
+        known = values[values > 0]
+        ratios = values / np.median(known) if known.size else values * np.nan
+        for index in np.flatnonzero((ratios < low) | (ratios > high)):
+            concerns[index].append(
+                f"{label} is {ratios[index]:.2g} times the study's median."
+            )
+    shares = np.array([quality["share_troubled"] for quality in qualities])
+    usual = np.median(shares)
+    for index in np.flatnonzero(shares > usual + _ORDINARY_EXCESS_TROUBLE):
+        concerns[index].append(
+            f"{shares[index]:.0%} of voxels are troubled, against {usual:.0%} in the "
+            "study."
+        )
+    return concerns
