@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from dipy_nlc.estimators.devices import batch_voxels
 from dipy_nlc.estimators.gaussian import Gaussian
 from dipy_nlc.estimators.network import Network
 from dipy_nlc.estimators.posterior import draw, posterior
@@ -25,6 +24,7 @@ from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.physics.equation import SignalEquation
 
 LEAST_VOXELS_FOR_PRIOR = 500
+_PLACEMENT_VOXELS = 10_000
 _TRAINING_DRAWS = 4
 _ADAPTATION_DRAWS = (12, 4)
 
@@ -40,6 +40,7 @@ class Estimate:
     scattered: Tensor
     corrupt: Tensor
     residual: Tensor
+    pull: Tensor  # the standardised residual, along the ways a signal can change
 
 
 class MaximumLikelihood(nn.Module):
@@ -52,10 +53,14 @@ class MaximumLikelihood(nn.Module):
     """
 
     objective = LIKELIHOOD
+    _changes: Tensor
 
     def __init__(self, equation: SignalEquation) -> None:
         super().__init__()
         self.equation = equation
+        _, jacobian = equation.linearise(equation.constrain(equation.centre))
+        changes = torch.linalg.qr(jacobian[..., 0].T).Q.T
+        self.register_buffer("_changes", changes, persistent=False)
 
     @property
     def device(self) -> torch.device:
@@ -65,19 +70,13 @@ class MaximumLikelihood(nn.Module):
     def _start(self, voxels: Voxels) -> Tensor:
         return self.equation.guess(voxels.without_floor())
 
+    @torch.no_grad()
     def weigh(self, voxels: Voxels, scatter: Scatter | None) -> Weighed:
         """Fit the voxels, and allow for their scatter unless that is None."""
         fit = optimise(self.equation, voxels, self._start(voxels), self.objective)
         if scatter is None:
             return _unweighed(voxels, fit)
         return scatter.weigh(self.equation, voxels, fit, self.objective)
-
-    @torch.no_grad()
-    def weigh_all(self, voxels: Voxels, scatter: Scatter | None) -> list[Weighed]:
-        """Weigh any number of voxels, in batches."""
-        size = batch_voxels(self.device, len(voxels.signals))
-        parts = (voxels[start : start + size] for start in range(0, len(voxels), size))
-        return [self.weigh(part.to(self.device), scatter) for part in parts]
 
     def estimate(
         self, voxels: Voxels, scatter: Scatter | None, tissue: Tensor
@@ -91,7 +90,8 @@ class MaximumLikelihood(nn.Module):
     ) -> Estimate:
         equation, voxels = self.equation, weighed.voxels
         data_std = fisher_std(equation, voxels, params)
-        expected, _ = voxels.moments(equation.signal(params))
+        expected, variance = voxels.moments(equation.signal(params))
+        residuals = voxels.signals - expected
         return Estimate(
             params=params,
             std=data_std if std is None else std,
@@ -99,7 +99,8 @@ class MaximumLikelihood(nn.Module):
             undetermined=equation.undetermined(params, data_std),
             scattered=weighed.scattered,
             corrupt=weighed.corrupt,
-            residual=((voxels.signals - expected) ** 2).mean(0).sqrt(),
+            residual=(residuals**2).mean(0).sqrt(),
+            pull=self._changes @ (residuals * (voxels.weights / variance).sqrt()),
         )
 
 
@@ -202,7 +203,11 @@ class Variational(Autoencoder):
 
     def learn(self, voxels: Voxels, *, progress: bool) -> Tensor:
         """Train the network, and the prior if there are enough voxels to teach it."""
-        self.prior.learned.fill_(len(voxels) >= LEAST_VOXELS_FOR_PRIOR)
+        if len(voxels) < LEAST_VOXELS_FOR_PRIOR:
+            self.prior.learned[:] = False
+        else:
+            some = voxels[:: 1 + len(voxels) // _PLACEMENT_VOXELS]
+            self.prior.place(self.weigh(some, None).fit.mean, some.brightness)
         return super().learn(voxels, progress=progress)
 
     def _loss(self, voxels: Voxels, inputs: Tensor, normal: Tensor) -> Tensor:
@@ -211,7 +216,8 @@ class Variational(Autoencoder):
         free = proposal.mean + proposal.offsets(normal)
         loss = voxels.loss(self.equation.signal(self.equation.constrain(free)))
         log_proposal = proposal.log_peak() - 0.5 * (normal * normal).sum(-2)
-        return -(self.prior.log_prob(free) - loss - log_proposal).logsumexp(0)
+        log_prior = self.prior.log_prob(free, voxels.brightness)
+        return -(log_prior - loss - log_proposal).logsumexp(0)
 
     def _start(self, voxels: Voxels) -> Tensor:
         return MaximumLikelihood._start(self, voxels)
@@ -224,22 +230,20 @@ class Variational(Autoencoder):
 
         A prior shared unchanged between scans would shrink their differences.
         """
-        count = sum(len(batch.voxels) for batch in batches)
-        if count < LEAST_VOXELS_FOR_PRIOR or not self.prior.learned:
+        if sum(len(batch.voxels) for batch in batches) < LEAST_VOXELS_FOR_PRIOR:
+            self.prior.learned[0] = False  # so few do not show the typical brightness
             return
         generator = torch.Generator().manual_seed(0)
         parts = []
         for batch in batches:
             proposals = []
-            for q, draws in zip(self._proposals(batch), _ADAPTATION_DRAWS, strict=True):
-                shape = (draws // 2, *q.mean.shape)
+            for q, count in zip(self._proposals(batch), _ADAPTATION_DRAWS, strict=True):
+                shape = (count // 2, *q.mean.shape)
                 half = torch.randn(shape, generator=generator, dtype=torch.float32)
-                proposals.append((q, torch.cat([half, -half]).to(q.mean.device)))
-            parts.append(draw(self.equation, batch.voxels, proposals))
-        self.prior.adapt(
-            torch.cat([part.free for part in parts], dim=-1),
-            torch.cat([part.log_weights for part in parts], dim=-1),
-        )
+                proposals.append((q, torch.cat([half, -half]).to(self.device)))
+            draws = draw(self.equation, batch.voxels, proposals)
+            parts.append((draws.free, batch.voxels.brightness, draws.log_weights))
+        self.prior.adapt(parts)
 
     def estimate(
         self, voxels: Voxels, scatter: Scatter | None, tissue: Tensor

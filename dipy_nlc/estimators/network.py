@@ -12,7 +12,7 @@ from dipy_nlc.estimators.gaussian import Gaussian
 from dipy_nlc.estimators.voxels import Voxels
 
 _HIDDEN = (64, 64, 64)
-_NOISE_FEATURES = 3
+_OTHER_FEATURES = 4
 _LEAST_SPREAD = 0.02
 
 
@@ -48,7 +48,7 @@ class Network(nn.Module):
         self._size = size = len(centre)
         rows, columns = np.tril_indices(size, -1)
         placement = np.eye(size * size, dtype=np.float32)[:, rows * size + columns]
-        inputs = len(members) + _NOISE_FEATURES
+        inputs = len(members) + _OTHER_FEATURES
         outputs = 2 * size + len(rows) if spread else size
         self.register_buffer("_members", members, persistent=False)
         self.register_buffer("_placement", torch.tensor(placement), persistent=False)
@@ -66,7 +66,7 @@ class Network(nn.Module):
         self.biases = nn.ParameterList(biases)
 
     def inputs(self, voxels: Voxels) -> Tensor:
-        """Return the signals, their noise at low and high b, and the floor."""
+        """Return the signals, their noise at low and high b, floor and brightness."""
         weights = voxels.weights.clamp_min(1e-6)
         signals = self._members @ (voxels.signals * weights) / (self._members @ weights)
         precision = weights / voxels.sigma**2
@@ -75,7 +75,9 @@ class Network(nn.Module):
             -0.5 * part.mean(0).log() for part in precision.tensor_split([middle])
         ]
         floor = (voxels.sigma * (2 * voxels.n_coils).sqrt()).mean(0)
-        features = torch.cat([signals.clamp(-1, 3), torch.stack([*levels, floor])])
+        features = torch.cat(
+            [signals.clamp(-1, 3), torch.stack([*levels, floor]), voxels.brightness]
+        )
         return (features - self.input_mean) / self.input_std
 
     def standardise(self, voxels: Voxels) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
-from dipy_nlc.estimators.prior import TissuePrior, quasi_normal
+from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.physics.chunks import chunk_elements
 from dipy_nlc.physics.equation import SignalEquation
@@ -52,7 +52,14 @@ def draw(
 
 @cache
 def _points(count: int, size: int, device: torch.device) -> Tensor:
-    return quasi_normal(count, size)[..., None].to(device)
+    """Return fixed, even points with exactly the standard normal's first moments."""
+    sobol = torch.quasirandom.SobolEngine(size, scramble=True, seed=0)
+    half = torch.special.ndtri(sobol.draw(count // 2, dtype=torch.float64))
+    points = torch.cat([half, -half])
+    values, vectors = torch.linalg.eigh(points.T @ points / count)
+    return (
+        (points @ (vectors * values.rsqrt()) @ vectors.T).float()[..., None].to(device)
+    )
 
 
 def weighted_draws(
@@ -66,7 +73,7 @@ def weighted_draws(
     size, device = len(equation.centre), voxels.signals.device
     points = [_points(count, size, device) for count in counts]
     draws = draw(equation, voxels, list(zip(proposals, points, strict=True)))
-    log_weights = draws.log_weights + prior.log_prob(draws.free)
+    log_weights = draws.log_weights + prior.log_prob(draws.free, voxels.brightness)
     log_weights = (log_weights - log_weights.amax(0)).clamp_min(-40)
     return draws, log_weights.softmax(0)[:, None]
 

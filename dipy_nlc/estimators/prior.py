@@ -1,19 +1,25 @@
 """The prior over tissue that is learned from the scan."""
 
 import math
+import warnings
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.cluster.vq import kmeans2
 from scipy.optimize import minimize
 from torch import Tensor, nn
 
 from dipy_nlc.physics.chunks import chunk_elements
-from dipy_nlc.physics.equation import SignalEquation, decay
+from dipy_nlc.physics.equation import SignalEquation, column, decay
 
 _COMPONENTS = 8
+_ADDED_COMPONENTS = 3
+_LEAST_STRAYS = 20
 _BROAD_SHARE = 0.02
+_FIRST_WIDTH = 0.3
 _LEAST_WIDTH = 0.1  # of the broad Gaussian's
+_LEAST_S0_WIDTH = 0.01
 _ADAPTATION_STEPS = 30
 _STIFFNESS = 4.0  # against leaving the trained values, per unit squared
 
@@ -21,8 +27,8 @@ _STIFFNESS = 4.0  # against leaving the trained values, per unit squared
 class TissuePrior(nn.Module):
     """A mixture of learned diagonal Gaussians and the equation's fixed, broad one.
 
-    The broad one keeps rare tissue possible. S0 always follows it, since brightness
-    says more about the coil than about the tissue.
+    The broad one keeps rare tissue possible. S0 is measured against the scan's typical
+    brightness, so that one prior can serve scans on different intensity scales.
 
     Parameters
     ----------
@@ -31,78 +37,95 @@ class TissuePrior(nn.Module):
 
     Attributes
     ----------
-    learned : Tensor of bool
-        If false, the prior is the broad Gaussian alone.
+    learned : Tensor of bool, shape (parameters,)
+        The parameters that follow the learned Gaussians; the others stay broad.
     """
 
     learned: Tensor
     _centre: Tensor
     _width: Tensor
+    _least: Tensor
 
     def __init__(self, equation: SignalEquation) -> None:
         super().__init__()
+        self._size = size = len(equation.centre)
+        least = column([_LEAST_S0_WIDTH, *[_LEAST_WIDTH] * (size - 1)]).T
         self.register_buffer("_centre", equation.centre, persistent=False)
         self.register_buffer("_width", equation.width, persistent=False)
-        self.register_buffer("learned", torch.tensor(True))
-        self._size = size = len(equation.centre) - 1
+        self.register_buffer("_least", least, persistent=False)
+        self.register_buffer("learned", torch.ones(size, dtype=torch.bool))
         # A row holds a component's means, log widths and log weight.
-        table = equation.centre.new_zeros(_COMPONENTS, 2 * size + 1)
-        table[:, :size] = 0.6 * quasi_normal(2 * _COMPONENTS, size)[:_COMPONENTS]
-        table[:, size:-1] = -0.7
-        self.table = nn.Parameter(table)
+        self.table = nn.Parameter(least.new_zeros(_COMPONENTS, 2 * size + 1))
+
+    def _standardise(self, free: Tensor, brightness: Tensor) -> Tensor:
+        offset = nn.functional.pad(brightness, (0, 0, 0, self._size - 1)) - self._centre
+        return (free + offset) / self._width
+
+    def _clusters(self, values: Tensor, count: int, voxels: int) -> Tensor:
+        """Return table rows for clusters of standardised (parameters, voxels)."""
+        # The data pin S0 down best, so it tells tissues apart best.
+        emphasis = np.r_[3.0, np.ones(self._size - 1)]
+        rng = np.random.default_rng(0)
+        points = values.T.cpu().numpy() * emphasis + rng.normal(0, 1e-3, values.T.shape)
+        with warnings.catch_warnings(action="ignore"):  # an empty cluster does no harm
+            centres, labels = kmeans2(points, count, 20, minit="++", rng=rng)
+        shares = (np.bincount(labels, minlength=count) + 1) / voxels
+        widths = np.tile(np.log(_FIRST_WIDTH / emphasis), (count, 1))
+        return values.new_tensor(np.c_[centres / emphasis, widths, np.log(shares)])
+
+    @torch.no_grad()
+    def place(self, free: Tensor, brightness: Tensor) -> None:
+        """Start the components at clusters of rough fits (parameters, voxels)."""
+        values = self._standardise(free, brightness)
+        self.table.copy_(self._clusters(values, _COMPONENTS, values.shape[1]))
+
+    def _unpack(self, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the components' means, variances and log weights."""
+        mean, log_width, logit = table.tensor_split([self._size, 2 * self._size], dim=1)
+        variance = torch.where(self.learned, self._least**2 + (2 * log_width).exp(), 1)
+        return mean * self.learned, variance, logit.log_softmax(0)
 
     def _coefficients(self, table: Tensor) -> Tensor:
         """Return each component's log-density, as coefficients of ``_features``."""
-        mean, log_width, logit = table.tensor_split([self._size, 2 * self._size], dim=1)
-        precision = 1 / (_LEAST_WIDTH**2 + (2 * log_width).exp())
-        constant = (precision.log() - precision * mean**2).sum(1, keepdim=True) / 2
-        constant = constant + logit.log_softmax(0)
-        constant = constant + torch.where(
-            self.learned, math.log(1 / _BROAD_SHARE - 1), -1e3
-        )
-        learned = torch.cat([-precision / 2, precision * mean, constant], dim=1)
+        mean, variance, log_weight = self._unpack(table)
+        constant = log_weight - (variance.log() + mean**2 / variance).sum(1, True) / 2
+        constant = constant + math.log(1 / _BROAD_SHARE - 1)
+        learned = torch.cat([-0.5 / variance, mean / variance, constant], dim=1)
         broad = table.new_zeros(1, table.shape[1])
         broad[:, : self._size] = -0.5
         return torch.cat([broad, learned])
 
-    def _features(self, free: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the tissue's sufficient statistics, and S0's log-density."""
-        S0, tissue = ((free - self._centre) / self._width).tensor_split([1], dim=-2)
-        features = torch.cat([tissue * tissue, tissue, torch.ones_like(S0)], dim=-2)
-        return features, -0.5 * (S0 * S0).squeeze(-2)
+    def _features(self, free: Tensor, brightness: Tensor) -> Tensor:
+        """Return the Gaussians' sufficient statistics."""
+        values = self._standardise(free, brightness)
+        return torch.cat([values * values, values, torch.ones_like(free[:, :1])], dim=1)
 
-    def log_prob(self, free: Tensor) -> Tensor:
-        """Return the log-density of (..., parameters, voxels), less a constant."""
-        features, log_S0 = self._features(free)
-        coefficients = self._coefficients(self.table)
-        terms = torch.bmm(coefficients.expand(len(free), -1, -1), features)
-        peak = terms.detach().amax(-2, keepdim=True)
-        return decay(terms - peak).sum(-2).log() + peak.squeeze(-2) + log_S0
+    def log_prob(self, free: Tensor, brightness: Tensor) -> Tensor:
+        """Return the log-density of (draws, parameters, voxels), less a constant."""
+        coefficients = self._coefficients(self.table).expand(len(free), -1, -1)
+        terms = torch.bmm(coefficients, self._features(free, brightness))
+        peak = terms.detach().amax(1, keepdim=True)
+        return decay(terms - peak).sum(1).log() + peak[:, 0]
 
-    def adapt(self, draws: Tensor, log_weights: Tensor) -> None:
+    def adapt(self, batches: list[tuple[Tensor, Tensor, Tensor]]) -> None:
         """Maximise the evidence of some voxels.
 
-        Parameters
-        ----------
-        draws : Tensor, shape (draws, parameters, voxels)
-            Samples of each voxel's free numbers.
-        log_weights : Tensor, shape (draws, voxels)
-            Their log-likelihood, less the log-density that they were drawn with.
+        Each batch holds draws of their free numbers (draws, parameters, voxels), their
+        brightness, and the draws' log-likelihood less their log-density.
         """
-        features, log_S0 = self._features(draws)
-        log_weights = log_weights + log_S0
-        log_weights = log_weights - (log_weights + self.log_prob(draws)).amax(0)
-        size = 4 * chunk_elements(draws.device) // (len(draws) * (len(self.table) + 1))
-        chunks = [
-            (part.transpose(0, 1).flatten(1), offset.contiguous())
-            for part, offset in zip(
-                features.split(size, dim=-1),
-                log_weights.split(size, dim=-1),
-                strict=True,
-            )
-        ]
+        chunks, strays = [], []
+        for free, brightness, log_weights in batches:
+            peak = (log_weights + self.log_prob(free, brightness)).amax(0)
+            size = 4 * chunk_elements(free.device) // (len(free) * _COMPONENTS)
+            features = self._features(free, brightness).transpose(0, 1).split(size, -1)
+            offsets = (log_weights - peak).split(size, -1)
+            for part, offset in zip(features, offsets, strict=True):
+                chunks.append((part.flatten(1), offset.contiguous()))
+                strays.append(self._strays(*chunks[-1]))
+        voxels = sum(offset.shape[1] for _, offset in chunks)
+        self._add_components(torch.cat(strays, dim=1), voxels)
         start = self.table.detach()
-        unit = self._step_sizes(draws.shape[-1])
+        unit = self._step_sizes(voxels)
 
         def table_at(steps: NDArray[np.float64]) -> Tensor:
             return start + unit * start.new_tensor(steps).view_as(start)
@@ -127,36 +150,46 @@ class TissuePrior(nn.Module):
         )
         self.table.copy_(table_at(result.x))
 
+    def _strays(self, features: Tensor, log_weights: Tensor) -> Tensor:
+        """Return the standardised means of voxels that the broad Gaussian explains."""
+        shares, _ = _responsibilities(
+            self._coefficients(self.table), features, log_weights
+        )
+        values = features[self._size : -1].view(-1, *log_weights.shape)
+        return (values * shares.sum(0)).sum(1)[:, shares[0].sum(0) > 0.5]
+
+    def _add_components(self, strays: Tensor, voxels: int) -> None:
+        """Give components to tissue that was too rare for training to notice."""
+        count = min(_ADDED_COMPONENTS, strays.shape[1] // _LEAST_STRAYS)
+        if count:
+            table = torch.cat([self.table[:, :-1], self._unpack(self.table)[2]], dim=1)
+            self.table.data = torch.cat([table, self._clusters(strays, count, voxels)])
+
     def _step_sizes(self, voxels: int) -> Tensor:
         """Return roughly each entry's standard error, to condition the search."""
-        _, log_width, logit = self.table.tensor_split(
-            [self._size, 2 * self._size], dim=1
-        )
-        width = (_LEAST_WIDTH**2 + (2 * log_width).exp()).sqrt()
-        unit = torch.cat([width, torch.ones_like(width), torch.ones_like(logit)], dim=1)
-        return (voxels * logit.softmax(0) / unit**2 + _STIFFNESS).rsqrt()
+        _, variance, log_weight = self._unpack(self.table)
+        others = variance.new_ones(len(variance), self._size + 1)
+        information = torch.cat([1 / variance, others], dim=1) * log_weight.exp()
+        return (voxels * information + _STIFFNESS).rsqrt()
+
+
+def _responsibilities(
+    coefficients: Tensor, features: Tensor, log_weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return shares of (components, draws, voxels), and each voxel's evidence."""
+    terms = decay((coefficients @ features).view(-1, *log_weights.shape) + log_weights)
+    evidence = terms.sum((0, 1))
+    return terms / evidence, evidence
 
 
 def _evidence(
     coefficients: Tensor, chunks: list[tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
     """Return the voxels' summed log-evidence, and its gradient in the coefficients."""
-    evidence = coefficients.new_zeros(())
+    total = coefficients.new_zeros(())
     moments = torch.zeros_like(coefficients)
     for features, log_weights in chunks:
-        terms = decay(
-            (coefficients @ features).view(-1, *log_weights.shape) + log_weights
-        )
-        total = terms.sum((0, 1))
-        evidence = evidence + total.log().sum()
-        moments += (terms / total).flatten(1) @ features.T
-    return evidence, moments
-
-
-def quasi_normal(count: int, size: int) -> Tensor:
-    """Return fixed, even points with exactly the standard normal's first moments."""
-    sobol = torch.quasirandom.SobolEngine(size, scramble=True, seed=0)
-    half = torch.special.ndtri(sobol.draw(count // 2, dtype=torch.float64))
-    points = torch.cat([half, -half])
-    values, vectors = torch.linalg.eigh(points.T @ points / count)
-    return (points @ (vectors * values.rsqrt()) @ vectors.T).float()
+        shares, evidence = _responsibilities(coefficients, features, log_weights)
+        total = total + evidence.log().sum()
+        moments += shares.flatten(1) @ features.T
+    return total, moments

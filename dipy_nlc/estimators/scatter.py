@@ -44,6 +44,7 @@ class Scatter:
     corruption: float
 
     @classmethod
+    @torch.no_grad()
     def learn(cls, equation: SignalEquation, voxels: Voxels) -> "Scatter":
         """Estimate the shares from a sample of a scan's tissue."""
         usual = column(_USUAL_SHARES).to(voxels.signals.device)

@@ -1,6 +1,6 @@
 """A batch of voxels with their noise, and its likelihood."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,6 +17,8 @@ class Voxels:
     ----------
     signals : Tensor, shape (volumes, voxels)
     sigma : Tensor, shape (volumes or 1, voxels)
+    brightness : Tensor, shape (1, voxels)
+        The log of each voxel's unit over the typical one of its scan.
     bessel : ScaledBessel or None
         Of order N - 1, which broadcasts against ``signals``. None for Gaussian noise.
     weights : Tensor, shape (volumes, voxels)
@@ -26,25 +28,29 @@ class Voxels:
 
     signals: Tensor
     sigma: Tensor
+    brightness: Tensor
     bessel: ScaledBessel | None
     weights: Tensor
 
     @classmethod
     def measured(
-        cls, signals: Tensor, sigma: Tensor, n_coils: Tensor | None
+        cls,
+        signals: Tensor,
+        sigma: Tensor,
+        n_coils: Tensor | None,
+        brightness: Tensor | None = None,
     ) -> "Voxels":
         """Return voxels at full weight; ``n_coils`` None means Gaussian noise."""
         weights = torch.ones_like(signals)
+        brightness = torch.zeros_like(sigma[:1]) if brightness is None else brightness
         if n_coils is None:
-            return cls(signals, sigma, None, weights)
+            return cls(signals, sigma, brightness, None, weights)
         bessel = ScaledBessel(n_coils - 1, float(n_coils.min()) - 1)
-        return cls(signals.clamp_min(0), sigma, bessel, weights)
+        return cls(signals.clamp_min(0), sigma, brightness, bessel, weights)
 
     @classmethod
     def join(cls, batches: Sequence["Voxels"]) -> "Voxels":
         """Pool the voxels of scans that may differ in their noise."""
-        if len(batches) == 1:
-            return batches[0]
         rows = [
             torch.broadcast_tensors(b.signals, b.sigma, b.n_coils, b.weights)
             for b in batches
@@ -60,29 +66,29 @@ class Voxels:
         if (n_coils == n_coils[:, :1]).all():
             n_coils = n_coils[:, :1] if len(n_coils) > 1 else n_coils[0, 0]
         gaussian = all(batch.bessel is None for batch in batches)
-        pooled = cls.measured(signals, sigma, None if gaussian else n_coils)
+        brightness = torch.cat([batch.brightness for batch in batches], dim=1)
+        pooled = cls.measured(signals, sigma, None if gaussian else n_coils, brightness)
         return replace(pooled, weights=weights)
 
     def __len__(self) -> int:
         return self.signals.shape[1]
 
-    def __getitem__(self, index: Tensor | slice) -> "Voxels":
+    def _map(self, change: Callable[[Tensor], Tensor], *, order: bool) -> "Voxels":
         bessel = self.bessel
-        if bessel is not None and bessel.order.ndim and bessel.order.shape[1] > 1:
-            bessel = ScaledBessel(bessel.order[:, index], bessel.least_order)
-        return Voxels(
-            self.signals[:, index], self.sigma[:, index], bessel, self.weights[:, index]
-        )
+        if bessel is not None and order:
+            bessel = ScaledBessel(change(bessel.order), bessel.least_order)
+        tensors = (self.signals, self.sigma, self.brightness, self.weights)
+        signals, sigma, brightness, weights = map(change, tensors)
+        return Voxels(signals, sigma, brightness, bessel, weights)
+
+    def __getitem__(self, index: Tensor | slice) -> "Voxels":
+        by_voxel = self.bessel is not None and self.bessel.order.shape[1:] > (1,)
+        return self._map(lambda tensor: tensor[:, index], order=by_voxel)
 
     def to(self, device: torch.device) -> "Voxels":
         """Return the same voxels on ``device``."""
-        bessel = self.bessel
-        if bessel is not None:
-            bessel = ScaledBessel(bessel.order.to(device), bessel.least_order)
-        signals, sigma, weights = (
-            tensor.to(device) for tensor in (self.signals, self.sigma, self.weights)
-        )
-        return Voxels(signals, sigma, bessel, weights)
+        moved = self.signals.device != device
+        return self._map(lambda tensor: tensor.to(device), order=moved)
 
     @property
     def n_coils(self) -> Tensor:

@@ -10,28 +10,25 @@ import torch
 from dipy.core.gradients import GradientTable
 from dipy.reconst.base import ReconstModel
 from numpy.typing import ArrayLike, NDArray
-from tqdm.auto import tqdm
 
 from dipy_nlc.estimators import storage
-from dipy_nlc.estimators.devices import batch_voxels, choose_device
+from dipy_nlc.estimators.devices import choose_device
 from dipy_nlc.estimators.methods import Autoencoder, MaximumLikelihood, Variational
-from dipy_nlc.estimators.scatter import Scatter
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.noise.estimate import estimate_noise
 from dipy_nlc.noise.given import check_values
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.noise.voxels import as_mask, as_series, batches
+from dipy_nlc.noise.voxels import as_mask, as_series
 from dipy_nlc.physics.equation import SignalEquation
-from dipy_nlc.reconst.fit import Maps, NLCFit
+from dipy_nlc.reconst.fit import NLCFit
 from dipy_nlc.reconst.gradients import check_bvals
+from dipy_nlc.reconst.run import TRAINING_VOXELS, Run
 from dipy_nlc.reconst.scan import Scan
 from dipy_nlc.reconst.series_checks import check_series
 
 LOSSES = ("nlc", "rician", "mse")
 FIT_METHODS = ("variational", "autoencoder", "mle")
 
-_TRAINING_VOXELS = 50_000
-_SCATTER_VOXELS = 3000
 
 Fit = TypeVar("Fit", bound=NLCFit)
 
@@ -143,11 +140,12 @@ class NLCModel(ReconstModel, Generic[Fit]):
         series, mask = np.atleast_2d(series), np.atleast_1d(mask)
         return Scan(series, mask, noise, self.gtab.bvals, self._groups, self.loss)
 
-    def _scatter(self, scan: Scan, estimator: MaximumLikelihood) -> Scatter | None:
-        if not (self.robust and scan.noise_known) or self.loss == "mse":
-            return None
-        voxels = scan.tissue_sample(_SCATTER_VOXELS).to(estimator.device)
-        return Scatter.learn(estimator.equation, voxels) if len(voxels) else None
+    def _run(self, scan: Scan, estimator: MaximumLikelihood) -> Run:
+        robust = self.robust and scan.noise_known and self.loss != "mse"
+        estimator.to(choose_device(self.device))
+        return Run(
+            scan, estimator, robust=robust, refine=self.refine, progress=self.progress
+        )
 
     def training_sample(
         self,
@@ -155,18 +153,15 @@ class NLCModel(ReconstModel, Generic[Fit]):
         mask: ArrayLike | None = None,
         *,
         noise: NoiseEstimate | None = None,
-        size: int = _TRAINING_VOXELS,
+        size: int = TRAINING_VOXELS,
     ) -> Voxels:
         """Return at most ``size`` of a scan's tissue voxels, for ``train_on``.
 
         The sample carries its own noise and no intensity scale, and can be pickled.
         The other parameters are those of ``fit``.
         """
-        scan = self._scan(data, mask, noise)
-        estimator = self._estimator(self.fit_method).to(choose_device(self.device))
-        weighed = estimator.weigh_all(
-            scan.tissue_sample(size), self._scatter(scan, estimator)
-        )
+        run = self._run(self._scan(data, mask, noise), self._estimator(self.fit_method))
+        weighed = run.tissue_sample(size)
         if not weighed:
             raise ValueError("The mask holds no voxel that can be fitted.")
         return Voxels.join([batch.voxels for batch in weighed]).to(torch.device("cpu"))
@@ -248,62 +243,22 @@ class NLCModel(ReconstModel, Generic[Fit]):
         NLCFit
         """
         scan = self._scan(data, mask, noise)
-        with torch.inference_mode(False), torch.no_grad():
-            estimator, scatter, history = self._prepare(scan)
-            maps = self._fit_voxels(scan, estimator, scatter)
-        if not scan.noise_known:
-            maps.std[scan.mask] = np.nan
-        return self.fit_type(
-            self, maps[(0,)] if np.ndim(data) == 1 else maps, scan.noise, history
-        )
-
-    def _prepare(
-        self, scan: Scan
-    ) -> tuple[MaximumLikelihood, Scatter | None, NDArray[Any]]:
-        """Return an estimator that is ready for this scan, and its training loss."""
         method = self.fit_method
         if method == "variational" and not scan.noise_known:
             method = "mle"  # with no sigma, nothing says how far to trust a prior
         trained = self._trained if method == self.fit_method else None
-        estimator = copy.deepcopy(trained) if trained else self._estimator(method)
-        estimator.to(choose_device(self.device))
-        scatter, history = self._scatter(scan, estimator), self._history
-        adapts = isinstance(estimator, Variational) and self.refine
-        if isinstance(estimator, Autoencoder) and (adapts or not trained):
-            weighed = estimator.weigh_all(scan.tissue_sample(_TRAINING_VOXELS), scatter)
-            if weighed and not trained:
-                voxels = Voxels.join([batch.voxels for batch in weighed])
-                history = estimator.learn(voxels, progress=self.progress).cpu().numpy()
-            if isinstance(estimator, Variational) and adapts:
-                estimator.adapt(weighed)
-        return estimator, scatter, history
-
-    def _fit_voxels(
-        self, scan: Scan, estimator: MaximumLikelihood, scatter: Scatter | None
-    ) -> Maps:
-        equation, device = estimator.equation, estimator.device
-        maps = Maps.blank(scan.mask, len(equation.centre), len(equation.names))
-        total = np.count_nonzero(scan.mask)
-        with tqdm(
-            total=total,
-            desc="Fitting",
-            unit="voxel",
-            leave=False,
-            delay=1,
-            disable=not self.progress,
-        ) as bar:
-            for index in batches(scan.mask, batch_voxels(device, len(self._groups))):
-                voxels, fitted, unit, maps.status[index] = scan.read(index)
-                bar.update(len(index[0]))
-                if not len(voxels):
-                    continue
-                if isinstance(estimator, Autoencoder) and not self.refine:
-                    estimate = estimator.raw_estimate(voxels.to(device))
-                else:
-                    tissue = torch.from_numpy(scan.tissue[fitted]).to(device)
-                    estimate = estimator.estimate(voxels.to(device), scatter, tissue)
-                maps.store(fitted, unit, estimate, equation.names)
-        return maps
+        with torch.inference_mode(False), torch.no_grad():
+            estimator = copy.deepcopy(trained or self._estimator(method))
+            run = self._run(scan, estimator)
+            history = run.prepare(train=trained is None)
+            maps = run.maps()
+        if not scan.noise_known:
+            maps.std[scan.mask] = np.nan
+        if np.ndim(data) == 1:
+            maps = maps[(0,)]
+        return self.fit_type(
+            self, maps, scan.noise, self._history if trained else history
+        )
 
 
 def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:

@@ -17,6 +17,7 @@ from dipy_nlc.reconst.status import Status
 _SIGMA_RANGE = (1e-5, 1e2)
 _LARGEST_SIGNAL = 1e3
 _NOMINAL_SIGMA = 1e-3
+_TYPICAL_VOXELS = 10_000
 
 
 class Scan:
@@ -51,18 +52,25 @@ class Scan:
         glimpse = np.nan_to_num(data[sample(mask, 1000)], posinf=0, neginf=0)
         self._order = np.lexsort((glimpse.sum(0, dtype=float), groups))
         self._low = lowest_b(bvals[self._order])
+        tissue = self.tissue if self.tissue.any() else mask
+        units = self._values(sample(tissue, _TYPICAL_VOXELS))[1]
+        self._typical = np.median(units[units > 0]) if (units > 0).any() else 1.0
         factors = noise.factors()
         self._factors = None if factors is None else factors[:, self._order, None]
+
+    def _values(self, index: Index) -> tuple[NDArray[Any], NDArray[Any], Mask]:
+        """Return (volumes, voxels), each voxel's unit, and which are finite."""
+        values = self.data[index].T[self._order].astype(float)
+        finite = np.isfinite(values).all(0)
+        values[:, ~finite] = 0
+        return values, np.maximum(values[self._low].mean(0), values.mean(0)), finite
 
     def read(self, index: Index) -> tuple[Voxels, Index, NDArray[Any], NDArray[Any]]:
         """Return the voxels that can be fitted, where they are, and their units.
 
         The last value is the status of every voxel at ``index``.
         """
-        values = self.data[index].T[self._order].astype(float)
-        finite = np.isfinite(values).all(0)
-        values[:, ~finite] = 0
-        unit = np.maximum(values[self._low].mean(0), values.mean(0))
+        values, unit, finite = self._values(index)
         sound = unit > 0
         status = np.select(
             [~finite, ~sound, ~self.tissue[index]],
@@ -75,6 +83,7 @@ class Scan:
             _tensor(signals),
             _tensor(np.clip(sigma, *_SIGMA_RANGE)),
             None if n_coils is None or not len(unit) else _tensor(n_coils),
+            _tensor(np.log(unit / self._typical).clip(-4, 4)[None]),
         )
         return voxels, index, unit, status
 

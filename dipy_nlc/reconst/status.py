@@ -27,6 +27,8 @@ class Status(IntFlag):
     D_STAR_AT_BOUND = 512
     D_STAR_UNDETERMINED = 1024
     S0_UNDETERMINED = 2048
+    UNLIKE_SCAN = 4096
+    """The region is unlike the rest of the scan, and was fitted under the broad prior."""
 
 
 _S0 = (Status(0), Status.S0_UNDETERMINED)
