@@ -41,17 +41,19 @@ def check_outputs(
     protected = {_identity(path) for path in sources if path.exists()}
     seen: set[Path] = set()
     for path in paths:
-        if path.resolve() in seen:
+        # A path through a folder that is yet to be made exists only once resolved.
+        real = path.resolve()
+        if real in seen:
             raise ValueError(f"{path}: two outputs would have this name.")
-        seen.add(path.resolve())
-        if path.is_dir():
+        seen.add(real)
+        if real.is_dir():
             raise ValueError(f"{path}: is a folder, so the output cannot be written.")
-        if path.exists() and _identity(path) in protected:
+        if real.exists() and _identity(real) in protected:
             raise ValueError(
                 f"{path}: is an input and would be overwritten; choose another "
                 "--out_dir or output name."
             )
-    existing = [path for path in paths if path.exists()]
+    existing = [path for path in paths if path.resolve().exists()]
     if existing and not force:
         others = f", with {len(existing) - 1} more" if len(existing) > 1 else ""
         resume = "--resume to go on, " if resumable else ""
@@ -129,7 +131,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def _check_writable(folder: Path) -> None:
-    folder = folder.absolute()
+    folder = folder.resolve()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     try:
         tempfile.TemporaryFile(dir=nearest).close()

@@ -85,11 +85,12 @@ def draw_panels(
         )
     view = View.of(affine, crop_to=mask)
     width, height = view.panel_size(mask)
-    figure = NotebookFigure(
-        figsize=(width * len(panels) + 0.3, height * len(rows) + 0.95),
-        layout="constrained",
-    )
-    grid = figure.subplots(len(rows), len(panels), squeeze=False)
+    # Margins in inches leave room for the labels, whatever the slices' shape.
+    size = width * len(panels) + 0.4, height * len(rows) + 1.1
+    figure = NotebookFigure(figsize=size)
+    margins = {"left": 0.3 / size[0], "right": 1 - 0.1 / size[0], "wspace": 0.04}
+    margins |= {"bottom": 0.75 / size[1], "top": 1 - 0.35 / size[1], "hspace": 0.04}
+    grid = figure.subplots(len(rows), len(panels), squeeze=False, gridspec_kw=margins)
     for column, panel in zip(grid.T, panels, strict=True):
         values = np.where(mask, np.atleast_3d(panel.values), np.nan)
         top = _top_of_scale(values[mask])
@@ -114,7 +115,7 @@ def _top_of_scale(values: NDArray[Any]) -> float:
         return 1.0
     # A few wild voxels, as in a map of SD, must not leave the rest dark.
     upper, extreme = np.percentile(values, [75, 99])
-    return float(min(extreme, 4 * upper) or extreme or 1)
+    return float(min(1.15 * extreme, 4 * upper) or extreme or 1)
 
 
 def _draw_histograms(panels: Sequence[Panel], mask: NDArray[np.bool_]) -> Figure:

@@ -101,7 +101,7 @@ def write_maps(
         evals, evecs = (np.nan_to_num(x).astype("f4") for x in (fit.evals, fit.evecs))
         peaks = tensor_to_pam(
             evals,
-            evecs,
+            evecs.swapaxes(-1, -2),  # it takes rows, and TensorFit gives columns
             like.affine,
             sphere=default_sphere,
             generate_peaks_indices=False,

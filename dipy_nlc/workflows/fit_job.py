@@ -82,8 +82,7 @@ def run_fit(job: FitJob) -> list[str]:
         gtab = protocol.gtab(directional=settings.directional)
         model = settings.build_model(gtab, progress=job.progress)
         if "network" in job.files:
-            with naming(job.files["network"]):
-                model.load_network(job.files["network"])
+            model.load_network(job.files["network"])
         scan = load_scan(job.files, settings.scan, directional=settings.directional)
         data = scan.image.data
         with naming(job.files["dwi"]):
@@ -122,8 +121,8 @@ def run_fit(job: FitJob) -> list[str]:
         }
         write_sidecar(partial["out_sidecar"], record)
         kept = [*job.outputs.values(), *job.files.values()]
-        retire_outputs(job.outputs["out_sidecar"], keep=kept)
-    return record["warnings"]
+        notes = retire_outputs(job.outputs["out_sidecar"], keep=kept)
+    return record["warnings"] + notes
 
 
 def is_finished(job: FitJob) -> bool:
@@ -145,17 +144,20 @@ def is_finished(job: FitJob) -> bool:
         return False
 
 
-def retire_outputs(sidecar: Path, *, keep: Collection[Path] = ()) -> None:
-    """Set aside what an earlier run wrote, as its sidecar lists it."""
+def retire_outputs(sidecar: Path, *, keep: Collection[Path] = ()) -> list[str]:
+    """Set aside what an earlier run's sidecar lists, and return a note if any was."""
     try:
         outputs = read_sidecar(sidecar)["outputs"]
         # A saved network is no result, and later runs may want it.
         names = [item["file"] for key, item in outputs.items() if key != "out_network"]
         earlier = [sidecar, *(sidecar.parent / name for name in names)]
     except (ValueError, OSError, KeyError, TypeError, AttributeError):
-        return
+        return []
     kept = {path.resolve() for path in keep}
-    set_aside([path for path in earlier if path.resolve() not in kept], sidecar.parent)
+    stale = [path for path in earlier if path.resolve() not in kept]
+    if moved := set_aside(stale, sidecar.parent):
+        return [f"An earlier run's other files were moved to {moved[0].parent}."]
+    return []
 
 
 def _describe_output(job: FitJob, key: str, written: Path) -> dict[str, Any]:

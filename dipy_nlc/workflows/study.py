@@ -2,7 +2,7 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -79,7 +79,7 @@ class Study:
         """Do the work, and raise ValueError at the end if any subject failed."""
         # Until the end, an earlier table and index would describe other maps.
         kept = [*self.summaries.values(), *self._inputs]
-        retire_outputs(self.summaries["out_sidecar"], keep=kept)
+        self._retire(self.summaries, keep=kept)
         for path in self.summaries.values():
             path.unlink(missing_ok=True)
         try:
@@ -88,9 +88,13 @@ class Study:
         finally:
             shutil.rmtree(self._noise_folder, ignore_errors=True)
         for name in self._failed:
-            retire_outputs(self._outputs[name]["out_sidecar"], keep=self._inputs)
+            self._retire(self._outputs[name], keep=self._inputs)
         self._summarise()
         raise_for_failures(self._failed, len(self._outputs))
+
+    def _retire(self, outputs: Mapping[str, Path], keep: Collection[Path]) -> None:
+        for note in retire_outputs(outputs["out_sidecar"], keep=keep):
+            logger.warning(note)
 
     def _check_outputs(self) -> None:
         paths = [path for own in self._outputs.values() for path in own.values()]

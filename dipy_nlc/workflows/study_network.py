@@ -97,7 +97,7 @@ def check_network(
     """Raise ValueError unless a saved network suits one of these protocols."""
     for protocol in protocols:
         try:
-            with collected_warnings(), naming(path):
+            with collected_warnings():
                 gtab = protocol.gtab(directional=settings.directional)
                 settings.build_model(gtab).load_network(path)
         except ValueError:
