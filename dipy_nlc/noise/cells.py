@@ -16,6 +16,7 @@ from dipy_nlc.noise.voxels import Mask, lowest_b, sample, usable
 
 _CELL_VOXELS = 100
 _MOST_SAMPLES = 2_000_000
+_GHOST_LEVEL = 0.04  # of the brightest tissue
 _LEVELS = 8  # that stand for the spread of signals in a cell
 _TOLERATED_LEAK = 0.05  # of the noise, from the first basis function left out
 
@@ -41,30 +42,35 @@ class Patches:
     filled: Mask | None = None
 
 
-def _extent(data: NDArray[Any], volume: int, darkest: float) -> list[tuple[int, int]]:
-    """Return the bounding box of the body, from a bounded sample of one volume."""
+def _extent(
+    data: NDArray[Any], volume: int, floor: float
+) -> tuple[list[tuple[int, int]], float]:
+    """Return the body's bounding box and least brightness, from part of one volume."""
     steps = [-(-size // 128) for size in data.shape[:3]]
-    bright = data[:: steps[0], :: steps[1], :: steps[2], volume] > darkest
+    image = data[:: steps[0], :: steps[1], :: steps[2], volume]
+    image = np.nan_to_num(image, posinf=0, neginf=0)
+    darkest = max(1.3 * floor, _GHOST_LEVEL * float(np.quantile(image, 0.99)))
+    bright = image > darkest
     extents = []
     for axis, step in enumerate(steps):
         share = bright.sum(tuple({0, 1, 2} - {axis}))
         inside = np.flatnonzero(share >= 0.1 * share.max()) * step
         extents.append((inside[0], min(inside[-1] + step, data.shape[axis])))
-    return extents
+    return extents, darkest
 
 
-def cut_boxes(data: NDArray[Any], bvals: Floats, darkest: float) -> Patches | None:
-    """Return a bounded grid of boxes of (x, y, z, volumes) brighter than ``darkest``."""
+def cut_boxes(data: NDArray[Any], bvals: Floats, floor: float) -> Patches | None:
+    """Return a bounded grid of boxes of (x, y, z, volumes) above ``floor``."""
     volumes = data.shape[-1]
-    extents = _extent(data, int(bvals.argmin()), darkest)
+    extents, darkest = _extent(data, int(bvals.argmin()), floor)
     spans = [stop - start for start, stop in extents]
     # mppca wants odd sides, and more voxels than volumes.
     depth = 3 if spans[2] >= 3 else 1
     side = int(np.ceil(np.sqrt(max(70, 1.5 * volumes) / depth))) | 1
     box = (side, side, depth)
-    counts = np.floor_divide(spans, box)
-    if not counts.all():
+    if np.less(spans, box).any():
         return None
+    counts = np.rint(np.divide(spans, box)).astype(int)
     while counts.prod() * np.prod(box) * volumes > _MOST_SAMPLES and counts.max() > 1:
         counts[np.argmax(counts * (1, 1, 3) * (counts > 1))] -= 1
     starts = [

@@ -12,7 +12,7 @@ from dipy_nlc.noise import given
 from dipy_nlc.noise.air import Air, find_air, is_flat, read_region
 from dipy_nlc.noise.cells import Cells, Patches, cut_boxes, cut_runs
 from dipy_nlc.noise.law import Floats, coils_at_mean, floor_mean
-from dipy_nlc.noise.pattern import cell_sigmas, smooth, to_voxels
+from dipy_nlc.noise.pattern import cell_sigmas, extremes, smooth, to_voxels
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.scan import read_noise_scan
 from dipy_nlc.noise.sparse import model_spread
@@ -66,10 +66,10 @@ class _Scan:
     def patches(self) -> Patches | None:
         if self.data.shape[-1] < 3:
             return None
-        darkest = 1.3 * self.air.sigma * floor_mean(self.air.n_coils) if self.air else 0
+        floor = self.air.sigma * floor_mean(self.air.n_coils) if self.air else 0
         boxes = None
         if self.image is not None and self.bvals is not None:
-            boxes = cut_boxes(self.image, self.bvals, float(darkest))
+            boxes = cut_boxes(self.image, self.bvals, float(floor))
         return boxes or (None if self.air else cut_runs(self.data))
 
     def measure(self, patches: Patches) -> Cells:
@@ -243,8 +243,9 @@ def _from_air(scan: _Scan, air: Air) -> NoiseEstimate:
     if (patches := scan.patches) is None:
         return noise
     ratio = _ratio(scan, air.variance_ratio)
-    grid = smooth(patches, *cell_sigmas(patches, scan.cells, air.n_coils, ratio))
-    low, high = np.quantile(grid[patches.filled], [0.05, 0.95]) / air.sigma
+    sigmas, trust = cell_sigmas(patches, scan.cells, air.n_coils, ratio)
+    grid = smooth(patches, sigmas, trust)
+    low, high = extremes(patches, grid, trust) / air.sigma
     if high < _UNIFORM_WITHIN:
         return noise
     n_coils = air.n_coils
@@ -280,7 +281,7 @@ def _from_tissue(scan: _Scan, known_sigma: float | None = None) -> NoiseEstimate
         sigmas, sigma = sigmas * min(1, limit / sigma), min(sigma, limit)
     if patches.box is not None and len(ratio) >= _LEAST_VOLUMES_FOR_PATTERN:
         grid = smooth(patches, sigmas, trust)
-        low, high = np.quantile(grid[patches.filled], [0.05, 0.95])
+        low, high = extremes(patches, grid, trust)
         if high / low > _UNIFORM_WITHIN:
             sigma = _map(scan, patches, grid)
     return NoiseEstimate(sigma, n_coils or 1.0, "tissue", averaging, has_floor)

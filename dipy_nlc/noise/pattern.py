@@ -43,14 +43,14 @@ def cell_sigmas(
     for _ in range(4):
         sigma = spread / np.sqrt(cells.relative_variance(sigma, n_coils) @ weights)
     split = split_variance(cells, n_coils, ratio)
-    scattered = split.scatter_score > 3
+    scattered = ~split.calm
     cautious = split.sigma / (1 + np.minimum(split.relative_error, 0.5))
     sigma = np.where(scattered, np.minimum(sigma, cautious), sigma)
     if n_coils is not None:  # no signal lies below the floor
         darkest = np.sort(patches.values.mean(1), axis=1)[:, : 1 + len(ratio) // 8]
         ceiling = 1.05 * darkest.mean(1) / floor_mean(n_coils)
         sigma = np.clip(ceiling, 0.05 * sigma, sigma)
-    return sigma, np.where(scattered, 0.05, 1.0)
+    return sigma, np.where(scattered, 0.02, 1.0)
 
 
 def smooth(patches: Patches, sigma: Floats, trust: Floats) -> Floats:
@@ -70,6 +70,12 @@ def smooth(patches: Patches, sigma: Floats, trust: Floats) -> Floats:
         for image in (log_sigma * (weights + 1e-6), weights + 1e-6)
     )
     return np.exp(total / weight)
+
+
+def extremes(patches: Patches, grid: Floats, trust: Floats) -> Floats:
+    """Return a low and a high sigma of the grid, where it can be trusted."""
+    values = grid[patches.filled]
+    return np.quantile(values, [0.05, 0.95], weights=trust, method="inverted_cdf")
 
 
 def to_voxels(

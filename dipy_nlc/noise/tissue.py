@@ -14,11 +14,14 @@ from scipy.stats import chi
 
 from dipy_nlc.noise.cells import Cells
 from dipy_nlc.noise.law import Floats, averaged_law
-from dipy_nlc.noise.voxels import shells
+from dipy_nlc.noise.voxels import Mask, shells
 
 _COIL_RANGE = (0.3, 200.0)
 _SIGNIFICANT = 3.0  # standard errors
 _AVERAGES = (2, 3, 4, 6, 8, 12)
+_TRIAL_COILS = (1.0, 2.5, 6.0, 15.0, 40.0)
+_AVERAGING_CELLS = 150
+_STEP_EVIDENCE = 25.0  # in deviance
 _LEAST_CELLS = 10
 
 
@@ -30,6 +33,13 @@ class Split:
     relative_error: Floats  # of sigma
     scatter_score: Floats  # in standard errors
     deviance: float
+
+    @property
+    def calm(self) -> Mask:
+        """The cells that hold noise alone."""
+        # Where many cells scatter plainly, many more do so slightly.
+        plainly = self.scatter_score > 4
+        return self.scatter_score < 2 if plainly.mean() > 0.1 else ~plainly
 
 
 def _fit_parts(cells: Cells, noise: Floats, scatter: Floats) -> Split:
@@ -69,25 +79,28 @@ def split_variance(cells: Cells, n_coils: float | None, ratio: Floats) -> Split:
 
 def find_averaging(cells: Cells, bvals: Floats) -> Floats | None:
     """Return each volume's variance ratio, if it drops in a step at some b-value."""
-    cells = cells[np.arange(len(cells.variance)) % (1 + len(cells.variance) // 80) == 0]
+    count = len(cells.variance)
+    cells = cells[np.arange(count) % (1 + count // _AVERAGING_CELLS) == 0]
     shell, scatter = shells(bvals), _scatter_part(cells)
-    plain = np.ones(len(bvals))
-    fits = {n: split_variance(cells, n, plain) for n in (1.0, 2, 4, 8, 16, 32, 64)}
-    unaveraged = min(fit.deviance for fit in fits.values())
-    expected = len(cells.variance) * cells.freedom.sum() / cells.voxels
-    if unaveraged < 1.15 * expected:
+    if not shell.any():
         return None
-    firsts = np.unique(
-        np.quantile(shell[shell > 0], np.linspace(0, 1, 12), method="lower")
-    )
-    steps = [np.where(shell >= b, 1 / k, 1) for b in firsts for k in _AVERAGES]
+    plain = {n: split_variance(cells, n, np.ones(len(bvals))) for n in _TRIAL_COILS}
+    firsts = np.quantile(shell[shell > 0], np.linspace(0, 1, 12), method="lower")
 
     def deviance(ratio: Floats, relative: Floats) -> float:
         return _fit_parts(cells, (relative * ratio) @ cells.mixing, scatter).deviance
 
+    steps = [np.where(shell >= b, 1 / k, 1) for b in np.unique(firsts) for k in _AVERAGES]
     best = min(steps, key=lambda ratio: deviance(ratio, np.ones_like(scatter)))
-    averaged = min(split_variance(cells, n, best).deviance for n in fits)
-    return best if averaged - expected < 0.4 * (unaveraged - expected) else None
+    depths = [np.where(best < 1, 1 / k, 1) for k in _AVERAGES]
+    averaged, ratio = min(
+        ((split_variance(cells, n, r).deviance, r) for r in depths[:4] + [best] for n in plain),
+        key=lambda pair: pair[0],
+    )
+    unaveraged = min(fit.deviance for fit in plain.values())
+    expected = len(cells.variance) * cells.freedom.sum() / cells.voxels
+    gain = unaveraged - averaged
+    return ratio if gain > max(_STEP_EVIDENCE, 1.5 * (averaged - expected)) else None
 
 
 @dataclass(frozen=True)
@@ -192,7 +205,7 @@ def find_coils(
     if not cells.complete or len(values) < _LEAST_CELLS:
         return 1.0
     first = fit_law(cells, ratio, uniform=False, scatter=False)
-    calm = split_variance(cells, first.n_coils, ratio).scatter_score < 4
+    calm = split_variance(cells, first.n_coils, ratio).calm
     if calm.sum() < _LEAST_CELLS:
         return 1.0
     law = _best_law(cells[calm], ratio, None if sigma is None else sigma[calm])
