@@ -134,9 +134,15 @@ def _read_table(path: PathLike, content: str) -> _Table:
             raise ValueError(
                 f"{path}: {words[0][:20]!r} on line {number} is no number."
             )
+        title = [word.lower() for word in words]
+        if sorted(title) == ["x", "y", "z"] and title != sorted(title):
+            raise ValueError(f"{path}: the columns must be in the order x, y, z.")
         if cells and not words:
             rows.append([float(cell) for cell in cells])
             kept.append(line)
     if not rows:
-        raise ValueError(f"{path}: no {content} found; no line holds only numbers.")
+        raise ValueError(
+            f"{path}: no {content} found. They must stand on lines without words, so "
+            "remove any row names or columns of text."
+        )
     return _Table(rows, "\n".join(kept))

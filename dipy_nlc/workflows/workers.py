@@ -59,7 +59,7 @@ def open_workers(n_jobs: int, scheduler: str | None) -> Iterator[Runner]:
     elif n_jobs == 1:
         yield _run_here
     else:
-        pool = _Pool(cpu_count() if n_jobs == -1 else n_jobs)
+        pool = _Pool(cpu_count() if n_jobs == -1 else min(n_jobs, cpu_count()))
         try:
             yield pool.run
         finally:
@@ -91,12 +91,12 @@ class _Pool:
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self._executor: Any = None
+        self._waiting: dict[str, Any] = {}
 
     def run(self, task: Task, jobs: Mapping[str, Any]) -> Outcomes:
-        waiting = dict(jobs)
+        waiting = self._waiting = dict(jobs)
         while waiting:
             if self._executor is None:
-                self._workers = min(self._workers, len(waiting))
                 self._executor = ProcessPoolExecutor(
                     self._workers,
                     timeout=_IDLE_SECONDS,
@@ -124,7 +124,8 @@ class _Pool:
 
     def close(self) -> None:
         if self._executor is not None:
-            self._executor.shutdown(kill_workers=True)
+            # Jobs are left only after an interrupt or a death: do not wait for them.
+            self._executor.shutdown(kill_workers=bool(self._waiting))
             self._executor = None
 
 

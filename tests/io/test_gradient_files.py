@@ -89,7 +89,13 @@ def test_three_by_three_has_one_column_per_volume(tmp_path):
     np.testing.assert_array_equal(read_bvecs(path, 3)[2], [0.6, 0.8, 0])
 
 
-def test_bvecs_with_decimal_commas_are_refused(tmp_path):
-    path = written(tmp_path, "0;1;0;0,6\n0;0;1;0\n0;0;0;0,8\n", "dwi.bvec")
-    with pytest.raises(ValueError, match=r"dwi\.bvec: .*decimal commas"):
-        read_bvecs(path, 4)
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("0;1;0;0,6\n0;0;1;0\n0;0;0;0,8\n", "decimal commas"),
+        ("Z,Y,X\n0,0,0\n1,0,0\n0,1,0\n0,0,1\n", "order x, y, z"),
+    ],
+)
+def test_bvecs_that_would_be_misread_are_refused(tmp_path, content, cause):
+    with pytest.raises(ValueError, match=f"dwi.bvec: .*{cause}"):
+        read_bvecs(written(tmp_path, content, "dwi.bvec"), 4)
