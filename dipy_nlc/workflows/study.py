@@ -168,7 +168,7 @@ class Study:
                     shutil.copyfile(path, partial["copy"])
 
     def _train_group(self, run_jobs: Runner, path: Path, members: list[str]) -> None:
-        logger.info("Sampling %d subjects to train %s.", len(members), path.name)
+        logger.info("Sampling tissue for %s; subjects: %d.", path.name, len(members))
         tasks = {
             name: networks.SampleJob(self._jobs[name], len(members), self._noise_folder)
             for name in members
@@ -204,7 +204,7 @@ class Study:
                 cached = {"noise": noise} if noise.exists() else {}
                 jobs[name] = replace(job, files={**job.files, **cached})
         logger.info(
-            "Fitting %d subjects; %d are up to date.",
+            "Subjects to fit: %d; up to date: %d.",
             *(len(jobs), len(self._jobs) - len(jobs)),
         )
         for count, (name, outcome) in enumerate(run_jobs(run_fit, jobs), start=1):

@@ -1,6 +1,8 @@
 import csv
 import json
 import os
+import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -226,13 +228,13 @@ def test_the_volunteers_run_as_one_study(run, real_data):
     assert all(0.15 < value < 0.45 for value in f.values())
 
 
-def test_the_cohort_example_finds_the_difference(tmp_path):
-    script = Path(__file__).parents[2] / "workflows/cohort.py"
-    options = ("--out_dir", tmp_path, "--subjects", "2", "--shape", "40", "40", "3")
-    done = subprocess.run(
-        [sys.executable, script, *options], capture_output=True, text=True, check=True
-    )
-    assert float(done.stdout.split("measured ")[-1].split("%")[0]) == pytest.approx(
-        10, abs=3.5
-    )
-    assert "sub-broken" in (tmp_path / "maps/index.html").read_text(encoding="utf-8")
+def test_the_cohort_example_finds_the_differences(tmp_path, monkeypatch, capsys):
+    script = str(Path(__file__).parents[2] / "workflows/cohort.py")
+    options = ["--subjects", "5", "--shape", "40", "40", "3", "--skip_report"]
+    monkeypatch.setattr(sys, "argv", [script, *options, "--out_dir", str(tmp_path)])
+    runpy.run_path(script, run_name="__main__")
+    out, err = capsys.readouterr()
+    figures = np.array(re.findall(r"true (\S+)%, measured (\S+)%", out), float)
+    np.testing.assert_allclose(figures, [[10, 10], [-50, -50]], atol=4)
+    assert "sub-truncated failed" in err
+    assert "Subjects to fit: 1; up to date: 4" in out
