@@ -89,7 +89,7 @@ def run_fit(job: FitJob) -> list[str]:
             if "out_network" in job.outputs and "network" not in job.files:
                 model.train(data, scan.mask, noise=scan.noise)
             fit = model.fit(data, scan.mask, noise=scan.noise)
-        sample = sample_voxels(fit, data)
+            sample = sample_voxels(fit, data)
         record = {
             "subject": job.name,
             "units": {**fit.units, "bvals": "s/mm²"},

@@ -105,7 +105,7 @@ def _check_vectors(
             "do, so they look like derived trace images. Leave them out with "
             f"--exclude_volumes {listed}, or give no b-vectors if they were measured."
         )
-    if np.any(weighted & ~undirected & (np.abs(lengths - 1) > 0.02)):
+    if np.any(weighted & (lengths > 0) & (np.abs(lengths - 1) > 0.02)):
         warnings.warn(
             "Some b-vectors are not of unit length. If their length scales the "
             "b-value, write the scaled b-values; they are used as they stand.",
