@@ -223,7 +223,8 @@ class Variational(Autoencoder):
         return MaximumLikelihood._start(self, voxels)
 
     def _proposals(self, weighed: Weighed) -> tuple[Gaussian, Gaussian]:
-        return self.network.gaussian(self.network.inputs(weighed.voxels)), weighed.fit
+        own = self.network.gaussian(self.network.inputs(weighed.voxels))
+        return own.widened(1.15), weighed.fit  # a proposal must cover the tails
 
     def adapt(self, batches: list[Weighed]) -> None:
         """Fit the prior to these voxels of one scan, from where training left it.

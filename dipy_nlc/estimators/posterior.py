@@ -15,9 +15,10 @@ from dipy_nlc.physics.equation import SignalEquation
 
 # Draws from the network's Gaussian and from the Laplace one at the broad optimum. The
 # second is right where the network is not: at high SNR, and in rare tissue.
-_FIRST_DRAWS = (32, 8)
-_SECOND_DRAWS = (64, 64)
-_ENOUGH_DRAWS = 10.0  # effective
+# The counts are per parameter.
+_FIRST_DRAWS = (6, 2)
+_SECOND_DRAWS = (12, 12)
+_ENOUGH_DRAWS = 6.0  # effective
 
 Proposal = tuple[Gaussian, Tensor]  # with standard normal (draws, size, voxels or 1)
 
@@ -71,7 +72,7 @@ def weighted_draws(
 ) -> tuple[Draws, Tensor]:
     """Return draws at fixed points, and posterior weights of shape (draws, 1, voxels)."""
     size, device = len(equation.centre), voxels.signals.device
-    points = [_points(count, size, device) for count in counts]
+    points = [_points(count * max(size, 4), size, device) for count in counts]
     draws = draw(equation, voxels, list(zip(proposals, points, strict=True)))
     log_weights = draws.log_weights + prior.log_prob(draws.free, voxels.brightness)
     log_weights = (log_weights - log_weights.amax(0)).clamp_min(-40)

@@ -102,10 +102,15 @@ class TissuePrior(nn.Module):
 
     def log_prob(self, free: Tensor, brightness: Tensor) -> Tensor:
         """Return the log-density of (draws, parameters, voxels), less a constant."""
-        coefficients = self._coefficients(self.table).expand(len(free), -1, -1)
-        terms = torch.bmm(coefficients, self._features(free, brightness))
-        peak = terms.detach().amax(1, keepdim=True)
-        return decay(terms - peak).sum(1).log() + peak[:, 0]
+        coefficients = self._coefficients(self.table)
+        size = 2 * chunk_elements(free.device) // (len(coefficients) * free.shape[-1])
+        log_probs = []
+        for part in free.split(max(1, size)):
+            features = self._features(part, brightness)
+            terms = torch.bmm(coefficients.expand(len(part), -1, -1), features)
+            peak = terms.detach().amax(1, keepdim=True)
+            log_probs.append(decay(terms.sub_(peak)).sum(1).log() + peak[:, 0])
+        return torch.cat(log_probs)
 
     def adapt(self, batches: list[tuple[Tensor, Tensor, Tensor]]) -> None:
         """Maximise the evidence of some voxels.
@@ -177,9 +182,9 @@ def _responsibilities(
     coefficients: Tensor, features: Tensor, log_weights: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return shares of (components, draws, voxels), and each voxel's evidence."""
-    terms = decay((coefficients @ features).view(-1, *log_weights.shape) + log_weights)
+    terms = decay((coefficients @ features).view(-1, *log_weights.shape).add_(log_weights))
     evidence = terms.sum((0, 1))
-    return terms / evidence, evidence
+    return terms.div_(evidence), evidence
 
 
 def _evidence(

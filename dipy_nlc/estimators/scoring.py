@@ -9,8 +9,8 @@ from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.physics.equation import SignalEquation
 
-_ROUNDS = 20
-_STEPS_PER_ROUND = 3
+_ROUNDS = 25
+_STEPS_PER_ROUND = 2
 _LONGEST_STEP = 2.0
 
 
@@ -32,7 +32,7 @@ class Objective:
 
 # The faint pull only picks a point along directions in which the data are silent.
 LIKELIHOOD = Objective(pull=1e-4, tolerance=1e-4)
-BROAD_POSTERIOR = Objective(pull=1.0, tolerance=2e-2)
+BROAD_POSTERIOR = Objective(pull=1.0, tolerance=5e-2)
 
 
 def _linearise(

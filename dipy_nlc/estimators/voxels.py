@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -102,24 +103,30 @@ class Voxels:
 
         ``predicted`` is (..., volumes, voxels), and the result (..., voxels).
         """
-        precision = self.sigma**-2
         error = predicted - self.signals
-        losses = error * error * (0.5 * precision)
+        losses = (error * error).mul_(self._half_precision)
         if self.bessel is not None:
-            losses = losses - self.bessel.log(predicted * (self.signals * precision))
-        return (losses * self.weights).sum(-2)
+            losses.sub_(self.bessel.log(predicted * self._scaled_signals))
+        return losses.mul_(self.weights).sum(-2)
 
     def loss_and_slope(self, predicted: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss, and its derivative in each predicted signal."""
-        precision = self.sigma**-2
         error = predicted - self.signals
-        losses = error * error * (0.5 * precision)
+        losses = (error * error).mul_(self._half_precision)
         if self.bessel is not None:
-            z = predicted * self.signals * precision
-            log, ratio = self.bessel.log_and_ratio(z)
-            losses = losses - log
+            log, ratio = self.bessel.log_and_ratio(predicted * self._scaled_signals)
+            losses.sub_(log)
             error = torch.addcmul(predicted, self.signals, ratio, value=-1)
-        return (losses * self.weights).sum(-2), error * precision * self.weights
+        slope = error.mul_(self.weights).mul_(2 * self._half_precision)
+        return losses.mul_(self.weights).sum(-2), slope
+
+    @cached_property
+    def _half_precision(self) -> Tensor:
+        return 0.5 / self.sigma**2
+
+    @cached_property
+    def _scaled_signals(self) -> Tensor:
+        return self.signals / self.sigma**2
 
     def information(self, predicted: Tensor) -> Tensor:
         """Return each sample's Fisher information on its signal.

@@ -1,5 +1,6 @@
 """Removing the noise floor from a series, for tools that assume Gaussian noise."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def _denoise(data: NDArray[Any], mask: Mask, noise: NoiseEstimate) -> NDArray[An
     if mask.shape[2] == 2:  # too thin for DIPY, which takes one slice or three
         slabs = [np.s_[:, :, :1], np.s_[:, :, 1:]]
     denoised = np.empty_like(data)
-    with np.errstate(invalid="ignore", divide="ignore"):
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # 0 / 0
         for slab in slabs:
             denoised[slab] = scale * mppca(
                 data[slab] / scale,

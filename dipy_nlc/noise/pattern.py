@@ -1,5 +1,7 @@
 """How sigma varies over the image."""
 
+import warnings
+
 import numpy as np
 from dipy.denoise.localpca import mppca
 from scipy import ndimage
@@ -19,7 +21,7 @@ def _mppca_spread(patches: Patches, ratio: Floats) -> Floats:
     mask = np.zeros(strip.shape[:-1], bool)
     mask[centres] = True
     radius = np.array(patches.box) // 2
-    with np.errstate(invalid="ignore", divide="ignore"):
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # 0 / 0
         _, spread = mppca(strip, mask=mask, patch_radius=radius, return_sigma=True)
     return np.nan_to_num(spread[centres])
 

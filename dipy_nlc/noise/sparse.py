@@ -25,6 +25,10 @@ def model_spread(values: Floats, bvals: Floats, bvecs: Floats) -> float:
     if np.linalg.matrix_rank(bvecs) == 3:
         equations.append(TensorEquation(bvals, bvecs))
     spreads = [np.inf]
+    if len(values) > 20 * len(bvals):  # or about the voxels' own principal components
+        least = np.linalg.eigvalsh(np.cov(values.T))[0]
+        least /= (1 - np.sqrt(len(bvals) / len(values))) ** 2  # its bias
+        spreads.append(np.sqrt(max(least, 1e-12 * scale.max() ** 2)))
     for equation in equations:
         spare = len(bvals) - len(equation.centre)
         if spare > 0:

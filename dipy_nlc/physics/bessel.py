@@ -7,6 +7,8 @@ and nothing branches on the argument.
 """
 
 import math
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,27 +18,26 @@ from torch import Tensor
 
 from dipy_nlc.physics.chunks import chunk_elements
 
-# The raised order at which four Debye terms reach 4e-5 and 1e-9 in the logarithm.
-_SINGLE_PRECISION_ORDER = 3.0
-_DOUBLE_PRECISION_ORDER = 30.0
+# The raised order that n Debye terms need, by n, for an error of 1e-4 in the logarithm.
+_SINGLE_PRECISION_ORDERS = {2: 7.0, 3: 4.0, 4: 3.0}
+_DOUBLE_PRECISION_ORDERS = {4: 30.0}  # and for 1e-9
 _DEBYE_TERMS = 4
 
 
-def _debye_coefficients() -> list[list[float]]:
-    """Return the coefficient of p**power in Debye's polynomial u_k, by [power][k]."""
+@cache
+@torch.inference_mode(False)
+def _debye_coefficients(terms: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the coefficient of p**power in Debye's polynomial u_k, by [power, k]."""
     p = Polynomial([0.0, 1.0])
     polynomial = Polynomial([1.0])
-    table = np.zeros((3 * _DEBYE_TERMS + 1, _DEBYE_TERMS + 1))
-    for k in range(_DEBYE_TERMS + 1):
+    table = np.zeros((3 * terms + 1, terms + 1))
+    for k in range(terms + 1):
         table[: len(polynomial.coef), k] = polynomial.coef
         polynomial = (
             p**2 * (1 - p**2) * polynomial.deriv() / 2
             + ((1 - 5 * p**2) * polynomial).integ() / 8
         )
-    return table.tolist()
-
-
-_DEBYE = _debye_coefficients()
+    return torch.tensor(table, dtype=dtype, device=device)
 
 
 class ScaledBessel:
@@ -53,19 +54,17 @@ class ScaledBessel:
 
     def __init__(self, order: Tensor, least_order: float = -1.0) -> None:
         double = order.dtype == torch.float64
-        accurate = _DOUBLE_PRECISION_ORDER if double else _SINGLE_PRECISION_ORDER
+        orders = _DOUBLE_PRECISION_ORDERS if double else _SINGLE_PRECISION_ORDERS
+        terms = min([n for n in orders if least_order >= orders[n]] + [_DEBYE_TERMS])
         self.order = order
         self.least_order = least_order
-        self._steps = max(0, math.ceil(accurate - least_order))
+        self._steps = max(0, math.ceil(orders[terms] - least_order))
         self._raised = order + self._steps
         self._squared = self._raised**2
         self._doubled = [2 * (self._raised - step) for step in range(self._steps)]
-        inverse_powers = [self._raised**-k for k in range(_DEBYE_TERMS + 1)]
-        self._series = [
-            sum((c * x for c, x in zip(row, inverse_powers, strict=True) if c), start=0)
-            * torch.ones_like(order)
-            for row in _DEBYE
-        ]
+        powers = torch.stack([self._raised**-k for k in range(terms + 1)])
+        table = _debye_coefficients(terms, order.dtype, order.device)
+        self._series = torch.tensordot(table, powers, 1).unbind()
         self._series_slope = [k * c for k, c in enumerate(self._series)][1:]
 
     def log(self, z: Tensor) -> Tensor:
@@ -92,30 +91,31 @@ class ScaledBessel:
 
     def _evaluate(self, z: Tensor, *, with_ratio: bool) -> list[Tensor]:
         z_squared = z * z
-        root = (z_squared + self._squared).sqrt()
-        inverse = root.reciprocal()
-        p = self._raised * inverse
+        root = (z_squared + self._squared).sqrt_()
+        p = self._raised / root
         shifted = root + self._raised
         scale = _horner(self._series, p)
         if with_ratio or self._steps:
             # The ratio over z, from the derivative of the expansion.
-            bend = p * _horner(self._series_slope, p) / scale + 0.5
+            bend = _horner(self._series_slope, p).mul_(p).div_(scale).add_(0.5)
             shrink = shifted.reciprocal()
-            reduced = torch.addcmul(shrink, bend, inverse * inverse, value=-1)
+            reduced = torch.addcdiv(shrink, bend, root * root, value=-1)
             for doubled in self._doubled:
                 growth = torch.addcmul(doubled, z_squared, reduced)
                 reduced = growth.reciprocal()
-                scale = scale * growth * shrink
-        log = (scale * (inverse / (2 * math.pi)).sqrt()).log()
-        log = torch.addcmul(log, self.order, shifted.log(), value=-1)
-        log = torch.addcdiv(log, self._squared, root + z)
+                scale = (scale * growth).mul_(shrink)
+        log = (scale * scale).div_(root).log_().sub_(math.log(2 * math.pi)).mul_(0.5)
+        log.addcmul_(self.order, shifted.log(), value=-1)
+        log.addcdiv_(self._squared, root + z)
         return [log, z * reduced] if with_ratio else [log]
 
 
-def _horner(coefficients: list[Tensor], x: Tensor) -> Tensor:
-    total = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = torch.addcmul(coefficient, total, x)
+def _horner(coefficients: Sequence[Tensor], x: Tensor) -> Tensor:
+    total = (x * coefficients[-1]).add_(coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        # Reusing the array keeps it in the cache.
+        reuse = None if total.requires_grad else total
+        total = torch.addcmul(coefficient, total, x, out=reuse)
     return total
 
 

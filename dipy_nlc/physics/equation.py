@@ -28,7 +28,7 @@ def column(values: ArrayLike) -> Tensor:
 
 def decay(exponent: Tensor) -> Tensor:
     """Return exp(exponent), short of the denormal numbers that stall a CPU."""
-    return (exponent * math.log2(math.e)).clamp(-40, 40).exp2()
+    return (exponent * math.log2(math.e)).clamp_(-40, 40).exp2_()
 
 
 class SignalEquation(nn.Module, ABC):
@@ -129,7 +129,6 @@ class BoundedEquation(SignalEquation):
     """
 
     defaults: ClassVar[Mapping[str, Bounded]]
-    grid_points: ClassVar[tuple[int, ...]]
     _low: Tensor
     _span: Tensor
     _grid: Tensor
@@ -147,10 +146,16 @@ class BoundedEquation(SignalEquation):
             _low=column([r.scaled(r.low) for r in ranges]),
             _span=column([r.scaled(r.high) - r.scaled(r.low) for r in ranges]),
         )
-        steps = [np.linspace(-2, 2, count) for count in self.grid_points]
+        steps = [
+            np.linspace(-2, 2, count) if count > 1 else [0.0] for count in self._grid_points()
+        ]
         offsets = np.reshape(np.meshgrid([0.0], *steps), (len(self.names), -1))
         grid = self.centre + self.width * column(offsets)[..., 0]
         self._keep(_grid=grid, _curves=self.signal(self.constrain(grid)))
+
+    @abstractmethod
+    def _grid_points(self) -> tuple[int, ...]:
+        """Return how many values of each bounded parameter ``guess`` tries."""
 
     @classmethod
     def _ranges(cls, bounds: Bounds) -> dict[str, Bounded]:

@@ -17,7 +17,9 @@ class ADCEquation(BoundedEquation):
 
     names = ("S0_predicted", "adc")
     defaults = MappingProxyType({"adc": _DIFFUSIVITY})
-    grid_points = (16,)
+
+    def _grid_points(self) -> tuple[int, ...]:
+        return (16,)
 
     def signal(self, params: Tensor) -> Tensor:
         """Return the noise-free signals."""
@@ -41,7 +43,13 @@ class IVIMEquation(BoundedEquation):
             "D": _DIFFUSIVITY,
         }
     )
-    grid_points = (5, 3, 9)
+
+    def _samples_perfusion(self) -> Tensor:
+        return ((self.bvals > 0) & (self.bvals < _PERFUSION_B)).any()
+
+    def _grid_points(self) -> tuple[int, ...]:
+        # Where any D* fits as well, a slow one would take over part of D's decay.
+        return (5, 3 if self._samples_perfusion() else 1, 9)
 
     def signal(self, params: Tensor) -> Tensor:
         """Return the noise-free signals."""
@@ -63,6 +71,6 @@ class IVIMEquation(BoundedEquation):
     def undetermined(self, params: Tensor, std: Tensor) -> Tensor:
         """Also mark D* where there is no perfusion, or no b-value that shows it."""
         marks = super().undetermined(params, std)
-        sampled = ((self.bvals > 0) & (self.bvals < _PERFUSION_B)).any()
+        sampled = self._samples_perfusion()
         marks[2] |= ~sampled | (params[1] < std[1].clamp_min(_LEAST_FRACTION))
         return marks

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -135,6 +136,10 @@ class NLCModel(ReconstModel, Generic[Fit]):
             noise = estimate_noise(
                 series, self.gtab, sigma=self.sigma, n_coils=self.n_coils
             )
+        # With no volume to spare, what looks like noise may be this model's own decay.
+        spare = series.shape[-1] > len(self.equation_for(self.gtab).centre)
+        if noise.source == "tissue" and series.ndim < 3 and not spare:
+            noise = replace(noise, base_sigma=np.nan, source="none")
         if np.shape(noise.base_sigma) not in ((), mask.shape):
             raise ValueError("The noise estimate belongs to data of another shape.")
         series, mask = np.atleast_2d(series), np.atleast_1d(mask)
