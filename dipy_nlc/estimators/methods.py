@@ -25,7 +25,7 @@ from dipy_nlc.physics.equation import SignalEquation
 
 LEAST_VOXELS_FOR_PRIOR = 500
 _PLACEMENT_VOXELS = 10_000
-_TRAINING_DRAWS = 4
+_TRAINING_DRAWS = 8
 _ADAPTATION_DRAWS = (12, 4)
 
 
@@ -86,12 +86,13 @@ class MaximumLikelihood(nn.Module):
         return self._describe(weighed, self.equation.constrain(weighed.fit.mean))
 
     def _describe(
-        self, weighed: Weighed, params: Tensor, std: Tensor | None = None
+        self, weighed: Weighed, params: Tensor, std: Tensor | None = None, signal: Tensor | None = None
     ) -> Estimate:
         equation, voxels = self.equation, weighed.voxels
         data_std = fisher_std(equation, voxels, params)
         expected, variance = voxels.moments(equation.signal(params))
         residuals = voxels.signals - expected
+        pulls = residuals if signal is None else voxels.signals - voxels.moments(signal)[0]
         return Estimate(
             params=params,
             std=data_std if std is None else std,
@@ -100,7 +101,7 @@ class MaximumLikelihood(nn.Module):
             scattered=weighed.scattered,
             corrupt=weighed.corrupt,
             residual=(residuals**2).mean(0).sqrt(),
-            pull=self._changes @ (residuals * (voxels.weights / variance).sqrt()),
+            pull=self._changes @ (pulls * (voxels.weights / variance).sqrt()),
         )
 
 

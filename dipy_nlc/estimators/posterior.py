@@ -32,6 +32,10 @@ class Draws:
     log_weights: Tensor
 
 
+def _draws_at_once(draws: Tensor, volumes: int) -> int:
+    return max(1, chunk_elements(draws.device) // (volumes * draws.shape[-1]))
+
+
 def draw(
     equation: SignalEquation, voxels: Voxels, proposals: Sequence[Proposal]
 ) -> Draws:
@@ -44,7 +48,7 @@ def draw(
         for term, (_, normal) in zip(terms, proposals, strict=True)
     )
     params = equation.constrain(free)
-    size = max(1, chunk_elements(free.device) // voxels.signals.numel())
+    size = _draws_at_once(free, len(voxels.signals))
     loss = torch.cat(
         [voxels.loss(equation.signal(part)) for part in params.split(size)]
     )
@@ -82,7 +86,14 @@ def weighted_draws(
 def _moments(equation: SignalEquation, draws: Draws, weights: Tensor) -> list[Tensor]:
     summaries = equation.summarise(draws.params)
     deviations = summaries - (weights * summaries).sum(0)
-    return [(weights * draws.params).sum(0), (weights * deviations**2).sum(0).sqrt()]
+    size = _draws_at_once(weights, len(equation.bvals))
+    parts = zip(draws.params.split(size), weights.split(size), strict=True)
+    signals = [equation.signal(params).mul_(part).sum(0) for params, part in parts]
+    return [
+        (weights * draws.params).sum(0),
+        (weights * deviations**2).sum(0).sqrt(),
+        torch.stack(signals).sum(0),
+    ]
 
 
 def _matched(free: Tensor, weights: Tensor, guide: Gaussian) -> Gaussian:
@@ -107,8 +118,8 @@ def posterior(
     prior: TissuePrior,
     proposals: tuple[Gaussian, Gaussian],
     careful: Tensor,
-) -> tuple[Tensor, Tensor]:
-    """Return the parameters' posterior mean, and the summaries' standard deviation.
+) -> list[Tensor]:
+    """Return the parameters' mean, the summaries' std and the mean signal.
 
     Parameters
     ----------
@@ -120,7 +131,7 @@ def posterior(
         Which voxels deserve more draws if the first ones fit badly.
     """
     draws, weights = weighted_draws(equation, voxels, prior, proposals, _FIRST_DRAWS)
-    mean, std = _moments(equation, draws, weights)
+    moments = _moments(equation, draws, weights)
     few = (weights * weights).sum((0, 1)) > 1 / _ENOUGH_DRAWS
     index = (few & careful).nonzero()[:, 0]
     if len(index):
@@ -128,5 +139,6 @@ def posterior(
         matched = _matched(draws.free[..., index], weights[..., index], laplace)
         wider = (matched.widened(1.2), laplace.widened(1.2))
         again = weighted_draws(equation, voxels[index], prior, wider, _SECOND_DRAWS)
-        mean[:, index], std[:, index] = _moments(equation, *again)
-    return mean, std
+        for moment, better in zip(moments, _moments(equation, *again), strict=True):
+            moment[:, index] = better
+    return moments

@@ -17,7 +17,8 @@ _COMPONENTS = 8
 _ADDED_COMPONENTS = 3
 _LEAST_STRAYS = 20
 _BROAD_SHARE = 0.02
-_FIRST_WIDTH = 0.3
+_COMMON = 0.1  # a component's share
+_FIRST_WIDTH = 0.22
 _LEAST_WIDTH = 0.1  # of the broad Gaussian's
 _LEAST_S0_WIDTH = 0.01
 _ADAPTATION_STEPS = 30
@@ -154,6 +155,10 @@ class TissuePrior(nn.Module):
             options={"maxiter": _ADAPTATION_STEPS, "maxcor": 30, "ftol": 0},
         )
         self.table.copy_(table_at(result.x))
+        # Rare tissue gets the benefit of the doubt, or its noisiest voxels would pass
+        # for common tissue and bias its mean.
+        log_weight = self._unpack(self.table)[2][:, 0]
+        self.table[:, -1] = log_weight + (math.log(_COMMON) - log_weight).clamp_min(0) / 2
 
     def _strays(self, features: Tensor, log_weights: Tensor) -> Tensor:
         """Return the standardised means of voxels that the broad Gaussian explains."""

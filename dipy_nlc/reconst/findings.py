@@ -13,21 +13,19 @@ from scipy.stats import chi2
 from dipy_nlc.noise.voxels import Mask, sample
 
 _WINDOWS = ((3, 3, 3), (4, 4, 1), (2, 2, 5))
-_RARE = 3e-3
+_HALO = 2
+_DOUBT_BEGINS, _DOUBT_IS_FULL = 1e-2, 5e-4  # chances, under noise alone
 _SLAB_VOXELS = 2**19
 
 
-def _disagreement(
-    pull: NDArray[np.float16], window: tuple[int, ...]
-) -> NDArray[np.float32]:
+def _disagreement(pull: NDArray[np.float32], size: NDArray[np.intp]) -> NDArray[np.float32]:
     """Return the squared sum of the pulls in each window, per voxel of the window."""
-    size = np.minimum(window, pull.shape[:-1])
-    mean = ndimage.uniform_filter(pull.astype(np.float32), (*size, 1), mode="constant")
+    mean = ndimage.uniform_filter(pull, (*size, 1), mode="constant")
     return np.einsum("...k,...k", mean, mean) * np.float32(size.prod())
 
 
-def misled_regions(pull: NDArray[np.float16], tissue: Mask) -> Mask:
-    """Mark the windows in which the prior pulls all voxels the same way.
+def doubt_in_prior(pull: NDArray[np.float16], tissue: Mask) -> NDArray[np.float16]:
+    """Return, from 0 to 1, how surely the prior misleads in a window around each voxel.
 
     Parameters
     ----------
@@ -36,23 +34,22 @@ def misled_regions(pull: NDArray[np.float16], tissue: Mask) -> Mask:
         of the noise; 0 outside ``tissue``.
     tissue : ndarray of bool
     """
-    found = np.zeros(tissue.shape, bool)
-    image, inside, marks = (np.atleast_3d(a) for a in (pull[..., 0], tissue, found))
-    pull = pull.reshape(*image.shape, -1)
-    freedom = pull.shape[-1]
-    rows = max(16, _SLAB_VOXELS // image[0].size)
-    for start in range(0, len(image), rows):
-        first = max(start - 2, 0)
-        slab = np.s_[first : start + rows + 2]
+    inside = np.atleast_3d(tissue)
+    doubt = np.zeros(inside.shape, np.float16)
+    pull = pull.reshape(*inside.shape, -1)
+    middle, begins, full = chi2.isf([0.5, _DOUBT_BEGINS, _DOUBT_IS_FULL], pull.shape[-1])
+    rows = max(32, _SLAB_VOXELS // inside[0].size)
+    for start in range(0, len(inside), rows):
+        slab = np.s_[max(start - _HALO, 0) : start + rows + _HALO]
         if not inside[slab].any():
             continue
+        pulls, some = pull[slab].astype(np.float32), sample(inside[slab], 20_000)
         for window in _WINDOWS:
-            statistic = _disagreement(pull[slab], window)
+            size = np.minimum(window, pulls.shape[:-1])
+            statistic = _disagreement(pulls, size)
             # Noise that neighbours share raises the statistic everywhere.
-            usual = np.median(statistic[sample(inside[slab], 20_000)]) / chi2.median(
-                freedom
-            )
-            centres = statistic > max(1, 1.5 * usual) * chi2.isf(_RARE, freedom)
-            size = np.minimum(window, centres.shape)
-            marks[slab] |= ndimage.maximum_filter(centres, size, origin=size % 2 - 1)
-    return found & tissue
+            statistic /= max(1, 1.3 * np.median(statistic[some]) / middle)
+            worst = ndimage.maximum_filter(statistic, size, origin=size % 2 - 1)
+            share = ((worst - begins) / (full - begins)).clip(0, 1) * inside[slab]
+            doubt[slab] = np.maximum(doubt[slab], share)
+    return doubt.reshape(tissue.shape)

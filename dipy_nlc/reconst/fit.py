@@ -22,6 +22,12 @@ _UNITS |= dict.fromkeys(["D", "D_star", "adc", "md"], "mm²/s")
 _UNITS |= dict.fromkeys(["perfusion_fraction", "fa"], "fraction")
 
 
+def _rows(values: torch.Tensor, unit: NDArray[Any]) -> NDArray[Any]:
+    """Return (parameters, voxels) with a row for each voxel, and S0 in image units."""
+    array = values.cpu().numpy()
+    return np.column_stack([array[0] * unit, *array[1:]])
+
+
 @dataclass(frozen=True)
 class Maps:
     """The arrays behind a fit. ``params`` and ``std`` have one more, last, axis."""
@@ -47,18 +53,24 @@ class Maps:
         names: tuple[str, ...],
     ) -> None:
         """Enter a batch's results, whose S0 is in units of ``unit``."""
-        for target, values in (
-            (self.params, estimate.params),
-            (self.std, estimate.std),
-        ):
-            array = values.cpu().numpy()
-            target[index] = np.column_stack([array[0] * unit, *array[1:]])
+        self.params[index] = _rows(estimate.params, unit)
+        self.std[index] = _rows(estimate.std, unit)
         self.residual[index] = estimate.residual.cpu().numpy() * unit
         marks = [estimate.scattered[None], estimate.corrupt[None]]
         marks += [estimate.at_bound, estimate.undetermined]
         bits = [Status.EXCESS_SCATTER, Status.OUTLIER]
         bits += [PARAMETER_BITS[name][kind] for kind in (0, 1) for name in names]
         self.status[index] |= np.array(bits, np.uint16) @ torch.cat(marks).cpu().numpy()
+
+    def blend(
+        self, index: Index, unit: NDArray[Any], estimate: Estimate, share: NDArray[Any]
+    ) -> None:
+        """Move stored results by ``share`` towards those under the broad prior."""
+        for target, values in ((self.params, estimate.params), (self.std, estimate.std)):
+            target[index] += share[:, None] * (_rows(values, unit) - target[index])
+        residual = estimate.residual.cpu().numpy() * unit
+        self.residual[index] += share * (residual - self.residual[index])
+        self.status[index] |= (share > 0.5) * np.uint16(Status.UNLIKE_SCAN)
 
     def __getitem__(self, index: tuple[Any, ...]) -> "Maps":
         arrays = [getattr(self, field.name) for field in fields(self)]

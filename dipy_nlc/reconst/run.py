@@ -15,13 +15,13 @@ from dipy_nlc.estimators.methods import (
     MaximumLikelihood,
     Variational,
 )
+from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.estimators.scatter import Scatter, Weighed
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.noise.voxels import Index, Mask, batches
-from dipy_nlc.reconst.findings import misled_regions
+from dipy_nlc.reconst.findings import doubt_in_prior
 from dipy_nlc.reconst.fit import Maps
 from dipy_nlc.reconst.scan import Scan
-from dipy_nlc.reconst.status import Status
 
 TRAINING_VOXELS = 40_000
 _SCATTER_VOXELS = 3000
@@ -78,46 +78,51 @@ class Run:
         scan, estimator = self._scan, self._estimator
         equation = estimator.equation
         maps = Maps.blank(scan.mask, len(equation.centre), len(equation.names))
-        prior = estimator.prior if isinstance(estimator, Variational) else None
-        can_mislead = prior is not None and self._refine and prior.learned.any()
-        if prior is None or not can_mislead or scan.mask.ndim not in (2, 3):
-            for _ in self._fill(maps, scan.mask):
-                pass
-            return maps
-        pull = np.zeros(
-            (*scan.mask.shape, min(maps.params.shape[-1], scan.data.shape[-1])),
-            np.float16,
-        )
-        for index, estimate in self._fill(maps, scan.mask):
-            pull[index] = (
-                estimate.pull.clamp(-5, 5).T.cpu().numpy() * scan.tissue[index][:, None]
-            )
-        misled = misled_regions(pull, scan.tissue)
-        prior.learned[:] = False
-        for index, _ in self._fill(maps, misled):
-            maps.status[index] |= int(Status.UNLIKE_SCAN)
+        watched = self._misleadable_prior()
+        size = min(len(equation.centre), scan.data.shape[-1])
+        pull = np.zeros((*scan.mask.shape, size if watched else 0), np.float16)
+        for index, unit, estimate in self._estimates(scan.mask, maps):
+            maps.store(index, unit, estimate, equation.names)
+            if watched:
+                pulls = estimate.pull.clamp(-5, 5).T.cpu().numpy()
+                pull[index] = pulls * scan.tissue[index][:, None]
+        if watched:
+            doubt = doubt_in_prior(pull, scan.tissue)
+            watched.learned[:] = False
+            for index, unit, estimate in self._estimates(doubt > 0, maps):
+                maps.blend(index, unit, estimate, doubt[index].astype(np.float32))
         return maps
 
-    def _fill(self, maps: Maps, mask: Mask) -> Iterator[tuple[Index, Estimate]]:
-        """Fit a mask's voxels into the maps, yielding each batch when it is stored."""
+    def _misleadable_prior(self) -> TissuePrior | None:
+        """Return the prior, if it is a learned one and the voxels have neighbours."""
+        estimator = self._estimator
+        if not isinstance(estimator, Variational) or not self._refine:
+            return None
+        is_image = self._scan.mask.ndim in (2, 3)
+        return estimator.prior if is_image and estimator.prior.learned.any() else None
+
+    def _estimates(
+        self, mask: Mask, maps: Maps
+    ) -> Iterator[tuple[Index, NDArray[Any], Estimate]]:
+        """Yield the index, unit and results of each batch, and mark bad voxels."""
         scan, estimator = self._scan, self._estimator
-        options = {
-            "unit": "voxel",
-            "leave": False,
-            "delay": 1,
-            "disable": not self._progress,
-        }
-        with tqdm(total=np.count_nonzero(mask), desc="Fitting", **options) as bar:
+        with tqdm(
+            total=np.count_nonzero(mask),
+            desc="Fitting",
+            unit="voxel",
+            leave=False,
+            delay=1,
+            disable=not self._progress,
+        ) as bar:
             for index in batches(mask, self._batch):
-                voxels, fitted, unit, maps.status[index] = scan.read(index)
-                bar.update(len(index[0]))
+                voxels, fitted, unit, status = scan.read(index)
+                maps.status[index] |= status.astype(np.uint16)
+                bar.update(len(status))
                 if not len(voxels):
                     continue
                 voxels = voxels.to(estimator.device)
                 if isinstance(estimator, Autoencoder) and not self._refine:
-                    estimate = estimator.raw_estimate(voxels)
+                    yield fitted, unit, estimator.raw_estimate(voxels)
                 else:
                     tissue = torch.from_numpy(scan.tissue[fitted]).to(estimator.device)
-                    estimate = estimator.estimate(voxels, self._scatter, tissue)
-                maps.store(fitted, unit, estimate, estimator.equation.names)
-                yield fitted, estimate
+                    yield fitted, unit, estimator.estimate(voxels, self._scatter, tissue)
