@@ -60,11 +60,12 @@ class Gaussian:
         """Turn standard normal (..., size, voxels) into offsets from the mean."""
         size = len(self.mean)
         rows = list(normal.unbind(-2))
-        columns = [column.unbind(0) for column in self.factor.unbind(1)]
+        entries = self.factor.flatten(0, 1).unbind()
         for k in reversed(range(size)):
             for j in range(k + 1, size):
-                rows[k] = torch.addcmul(rows[k], columns[k][j], rows[j], value=-1)
-            rows[k] = rows[k] / columns[k][k]
+                entry = entries[j * size + k]
+                rows[k] = torch.addcmul(rows[k], entry, rows[j], value=-1)
+            rows[k] = rows[k] / entries[k * size + k]
         return torch.stack(rows, dim=-2)
 
     def times_covariance(self, vector: Tensor) -> Tensor:

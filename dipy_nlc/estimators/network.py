@@ -78,7 +78,7 @@ class Network(nn.Module):
         features = torch.cat(
             [signals.clamp(-1, 3), torch.stack([*levels, floor]), voxels.brightness]
         )
-        return (features - self.input_mean) / self.input_std
+        return ((features - self.input_mean) / self.input_std).clamp(-10, 10)
 
     def standardise(self, voxels: Voxels) -> Tensor:
         """Scale the inputs to these voxels, and return theirs."""
@@ -89,8 +89,9 @@ class Network(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return the (outputs, voxels) of the last layer."""
-        *hidden, (weight, bias) = zip(self.weights, self.biases, strict=True)
-        values = inputs.clamp(-10, 10)
+        layers = zip(self.weights.parameters(), self.biases.parameters(), strict=True)
+        *hidden, (weight, bias) = layers
+        values = inputs
         for hidden_weight, hidden_bias in hidden:
             values = nn.functional.silu(torch.addmm(hidden_bias, hidden_weight, values))
         return torch.addmm(bias, weight, values)

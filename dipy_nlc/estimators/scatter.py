@@ -35,6 +35,22 @@ class Weighed:
     scattered: Tensor
     corrupt: Tensor
 
+    @classmethod
+    def plainly(cls, voxels: Voxels, fit: Gaussian) -> "Weighed":
+        """Return voxels and their fit, with no scatter allowed for."""
+        never = torch.zeros_like(voxels.signals[0], dtype=torch.bool)
+        return cls(voxels, fit, never, never)
+
+    @classmethod
+    def join(cls, batches: list["Weighed"]) -> "Weighed":
+        """Return several batches as one."""
+        rows = [(b.fit.mean, b.fit.factor, b.scattered, b.corrupt) for b in batches]
+        mean, factor, *marks = (
+            torch.cat(parts, -1) for parts in zip(*rows, strict=True)
+        )
+        voxels = Voxels.join([batch.voxels for batch in batches])
+        return cls(voxels, Gaussian(mean, factor), *marks)
+
 
 @dataclass(frozen=True)
 class Scatter:

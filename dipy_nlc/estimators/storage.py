@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
 
-from dipy_nlc.estimators.methods import Autoencoder
+from dipy_nlc.estimators.autoencoder import Autoencoder
 
 FORMAT_VERSION = 1
 _KEY = "dipy_nlc"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
-from tqdm.auto import tqdm
+from tqdm.auto import trange
 
 _PEAK_RATE = 1e-2
 _WARM_UP = 0.1
@@ -21,8 +21,8 @@ def _learning_rate(progress: float) -> float:
 
 def train(
     parameters: Sequence[Tensor],
-    loss_of: Callable[[Tensor], Tensor],
-    batches: Tensor,
+    loss_at: Callable[[int], Tensor],
+    steps: int,
     *,
     progress: bool,
 ) -> Tensor:
@@ -32,10 +32,10 @@ def train(
     ----------
     parameters : sequence of Tensor
         What to adjust.
-    loss_of : callable
-        Gives the mean loss of the voxels at some indices.
-    batches : Tensor, shape (steps, batch size)
-        The voxels of each step.
+    loss_at : callable
+        Gives the mean loss of a step's batch.
+    steps : int
+        How many to take.
     progress : bool
         Whether to show a progress bar.
 
@@ -50,10 +50,10 @@ def train(
     squares = [torch.zeros_like(parameter) for parameter in parameters]
     counts = [parameter.new_zeros(()) for parameter in parameters]
     history = []
-    bar = tqdm(batches, desc="Training", unit="step", leave=False, disable=not progress)
-    for step, batch in enumerate(bar):
+    bar = trange(steps, desc="Training", unit="step", leave=False, disable=not progress)
+    for step in bar:
         with torch.enable_grad():
-            loss = loss_of(batch)
+            loss = loss_at(step)
             gradients = torch.autograd.grad(loss, parameters)
         norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
         with torch.no_grad():
@@ -70,7 +70,7 @@ def train(
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.99,
-                lr=_learning_rate(step / len(batches)),
+                lr=_learning_rate(step / steps),
                 weight_decay=0.0,
                 eps=1e-8,
                 maximize=False,

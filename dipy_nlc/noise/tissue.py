@@ -90,11 +90,17 @@ def find_averaging(cells: Cells, bvals: Floats) -> Floats | None:
     def deviance(ratio: Floats, relative: Floats) -> float:
         return _fit_parts(cells, (relative * ratio) @ cells.mixing, scatter).deviance
 
-    steps = [np.where(shell >= b, 1 / k, 1) for b in np.unique(firsts) for k in _AVERAGES]
+    steps = [
+        np.where(shell >= b, 1 / k, 1) for b in np.unique(firsts) for k in _AVERAGES
+    ]
     best = min(steps, key=lambda ratio: deviance(ratio, np.ones_like(scatter)))
     depths = [np.where(best < 1, 1 / k, 1) for k in _AVERAGES]
     averaged, ratio = min(
-        ((split_variance(cells, n, r).deviance, r) for r in depths[:4] + [best] for n in plain),
+        (
+            (split_variance(cells, n, r).deviance, r)
+            for r in depths[:4] + [best]
+            for n in plain
+        ),
         key=lambda pair: pair[0],
     )
     unaveraged = min(fit.deviance for fit in plain.values())

@@ -28,7 +28,9 @@ def column(values: ArrayLike) -> Tensor:
 
 def decay(exponent: Tensor) -> Tensor:
     """Return exp(exponent), short of the denormal numbers that stall a CPU."""
-    return (exponent * math.log2(math.e)).clamp_(-40, 40).exp2_()
+    bits = exponent * math.log2(math.e)
+    bits.detach().clamp_(-40, 40)  # unseen by autograd, where the slope is nil anyway
+    return bits.exp2_()
 
 
 class SignalEquation(nn.Module, ABC):
@@ -147,7 +149,8 @@ class BoundedEquation(SignalEquation):
             _span=column([r.scaled(r.high) - r.scaled(r.low) for r in ranges]),
         )
         steps = [
-            np.linspace(-2, 2, count) if count > 1 else [0.0] for count in self._grid_points()
+            np.linspace(-2, 2, count) if count > 1 else [0.0]
+            for count in self._grid_points()
         ]
         offsets = np.reshape(np.meshgrid([0.0], *steps), (len(self.names), -1))
         grid = self.centre + self.width * column(offsets)[..., 0]

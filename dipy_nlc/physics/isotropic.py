@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dipy_nlc.physics.equation import Bounded, BoundedEquation, decay
 
-_DIFFUSIVITY = Bounded(0.0, 0.005, typical=1.4e-3, width=1.1)
+_DIFFUSIVITY = Bounded(0.0, 0.005, typical=1.3e-3, width=1.1)
 _PERFUSION_B = 200  # s/mm², by which the perfusion signal has gone
 _LEAST_FRACTION = 0.01
 
@@ -38,8 +38,8 @@ class IVIMEquation(BoundedEquation):
     names = ("S0_predicted", "perfusion_fraction", "D_star", "D")
     defaults = MappingProxyType(
         {
-            "perfusion_fraction": Bounded(0.0, 1.0, typical=0.12, width=1.6),
-            "D_star": Bounded(0.005, 0.2, typical=0.04, width=1.0, logarithmic=True),
+            "perfusion_fraction": Bounded(0.0, 1.0, typical=0.13, width=1.5),
+            "D_star": Bounded(0.005, 0.2, typical=0.035, width=1.05, logarithmic=True),
             "D": _DIFFUSIVITY,
         }
     )

@@ -18,7 +18,9 @@ _DOUBT_BEGINS, _DOUBT_IS_FULL = 1e-2, 5e-4  # chances, under noise alone
 _SLAB_VOXELS = 2**19
 
 
-def _disagreement(pull: NDArray[np.float32], size: NDArray[np.intp]) -> NDArray[np.float32]:
+def _disagreement(
+    pull: NDArray[np.float32], size: NDArray[np.intp]
+) -> NDArray[np.float32]:
     """Return the squared sum of the pulls in each window, per voxel of the window."""
     mean = ndimage.uniform_filter(pull, (*size, 1), mode="constant")
     return np.einsum("...k,...k", mean, mean) * np.float32(size.prod())
@@ -37,7 +39,9 @@ def doubt_in_prior(pull: NDArray[np.float16], tissue: Mask) -> NDArray[np.float1
     inside = np.atleast_3d(tissue)
     doubt = np.zeros(inside.shape, np.float16)
     pull = pull.reshape(*inside.shape, -1)
-    middle, begins, full = chi2.isf([0.5, _DOUBT_BEGINS, _DOUBT_IS_FULL], pull.shape[-1])
+    middle, begins, full = chi2.isf(
+        [0.5, _DOUBT_BEGINS, _DOUBT_IS_FULL], pull.shape[-1]
+    )
     rows = max(32, _SLAB_VOXELS // inside[0].size)
     for start in range(0, len(inside), rows):
         slab = np.s_[max(start - _HALO, 0) : start + rows + _HALO]

@@ -9,7 +9,7 @@ from dipy.core.gradients import GradientTable
 from dipy.reconst.base import ReconstFit
 from numpy.typing import ArrayLike, NDArray
 
-from dipy_nlc.estimators.methods import Estimate
+from dipy_nlc.estimators.mle import Estimate
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.voxels import Index, Mask
 from dipy_nlc.reconst.status import PARAMETER_BITS, Status
@@ -66,7 +66,10 @@ class Maps:
         self, index: Index, unit: NDArray[Any], estimate: Estimate, share: NDArray[Any]
     ) -> None:
         """Move stored results by ``share`` towards those under the broad prior."""
-        for target, values in ((self.params, estimate.params), (self.std, estimate.std)):
+        for target, values in (
+            (self.params, estimate.params),
+            (self.std, estimate.std),
+        ):
             target[index] += share[:, None] * (_rows(values, unit) - target[index])
         residual = estimate.residual.cpu().numpy() * unit
         self.residual[index] += share * (residual - self.residual[index])

@@ -13,8 +13,10 @@ from dipy.reconst.base import ReconstModel
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_nlc.estimators import storage
+from dipy_nlc.estimators.autoencoder import Autoencoder
 from dipy_nlc.estimators.devices import choose_device
-from dipy_nlc.estimators.methods import Autoencoder, MaximumLikelihood, Variational
+from dipy_nlc.estimators.mle import MaximumLikelihood
+from dipy_nlc.estimators.variational import Variational
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.noise.estimate import estimate_noise
 from dipy_nlc.noise.given import check_values
@@ -169,7 +171,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
         weighed = run.tissue_sample(size)
         if not weighed:
             raise ValueError("The mask holds no voxel that can be fitted.")
-        return Voxels.join([batch.voxels for batch in weighed]).to(torch.device("cpu"))
+        return weighed.voxels.to(torch.device("cpu"))
 
     def train_on(self, samples: Sequence[Voxels]) -> Self:
         """Train one network on the ``training_sample`` of several scans."""

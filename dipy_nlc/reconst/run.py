@@ -8,16 +8,12 @@ import torch
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from dipy_nlc.estimators.autoencoder import Autoencoder
 from dipy_nlc.estimators.devices import batch_voxels
-from dipy_nlc.estimators.methods import (
-    Autoencoder,
-    Estimate,
-    MaximumLikelihood,
-    Variational,
-)
+from dipy_nlc.estimators.mle import Estimate, MaximumLikelihood
 from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.estimators.scatter import Scatter, Weighed
-from dipy_nlc.estimators.voxels import Voxels
+from dipy_nlc.estimators.variational import Variational
 from dipy_nlc.noise.voxels import Index, Mask, batches
 from dipy_nlc.reconst.findings import doubt_in_prior
 from dipy_nlc.reconst.fit import Maps
@@ -51,13 +47,14 @@ class Run:
                 estimator.equation, voxels.to(estimator.device)
             )
 
-    def tissue_sample(self, size: int) -> list[Weighed]:
-        """Return batches of at most ``size`` tissue voxels, weighed for scatter."""
+    def tissue_sample(self, size: int) -> Weighed | None:
+        """Return at most ``size`` tissue voxels, weighed for scatter, if there are any."""
         voxels = self._scan.tissue_sample(size).to(self._estimator.device)
-        return [
+        weighed = [
             self._estimator.weigh(voxels[start : start + self._batch], self._scatter)
             for start in range(0, len(voxels), self._batch)
         ]
+        return Weighed.join(weighed) if weighed else None
 
     def prepare(self, *, train: bool) -> NDArray[Any]:
         """Train the network if asked, fit the prior, and return the training loss."""
@@ -65,12 +62,13 @@ class Run:
         adapt = isinstance(estimator, Variational) and self._refine
         if not isinstance(estimator, Autoencoder) or not (train or adapt):
             return history
-        weighed = self.tissue_sample(TRAINING_VOXELS)
-        if weighed and train:
-            voxels = Voxels.join([batch.voxels for batch in weighed])
-            history = estimator.learn(voxels, progress=self._progress).cpu().numpy()
-        if isinstance(estimator, Variational) and adapt:
-            estimator.adapt(weighed)
+        sample = self.tissue_sample(TRAINING_VOXELS)
+        if sample and train:
+            history = (
+                estimator.learn(sample.voxels, progress=self._progress).cpu().numpy()
+            )
+        if sample and adapt and isinstance(estimator, Variational):
+            estimator.adapt(sample)
         return history
 
     def maps(self) -> Maps:
@@ -125,4 +123,8 @@ class Run:
                     yield fitted, unit, estimator.raw_estimate(voxels)
                 else:
                     tissue = torch.from_numpy(scan.tissue[fitted]).to(estimator.device)
-                    yield fitted, unit, estimator.estimate(voxels, self._scatter, tissue)
+                    yield (
+                        fitted,
+                        unit,
+                        estimator.estimate(voxels, self._scatter, tissue),
+                    )

@@ -1,0 +1,123 @@
+"""Fitting the prior to one scan, on draws that are made once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.optimize import minimize
+from torch import Tensor
+
+from dipy_nlc.estimators.prior import TissuePrior
+from dipy_nlc.physics.chunks import chunk_elements
+from dipy_nlc.physics.equation import decay
+
+_STEPS = 25
+_STIFFNESS = 4.0  # against leaving the trained values, per unit squared
+
+Chunk = tuple[Tensor, Tensor]  # the prior's features, and the draws' log weights
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Draws of some voxels' free numbers, which give their evidence under any prior.
+
+    Attributes
+    ----------
+    free : Tensor, shape (draws, parameters, voxels)
+    brightness : Tensor, shape (1, voxels)
+    log_weights : Tensor, shape (draws, voxels)
+        The draws' log-likelihood, less the log-density that they were drawn with.
+    """
+
+    free: Tensor
+    brightness: Tensor
+    log_weights: Tensor
+
+    @classmethod
+    def join(cls, parts: list["Evidence"]) -> "Evidence":
+        """Return the draws of several batches as one."""
+        rows = [(part.free, part.brightness, part.log_weights) for part in parts]
+        return cls(*(torch.cat(tensors, -1) for tensors in zip(*rows, strict=True)))
+
+    def __getitem__(self, index: Tensor | slice) -> "Evidence":
+        tensors = (self.free, self.brightness, self.log_weights)
+        return Evidence(*(tensor[..., index] for tensor in tensors))
+
+    def chunks(self, prior: TissuePrior) -> list[Chunk]:
+        """Return cache-sized chunks, scaled so that the best draw's term is about 1."""
+        draws, count = self.log_weights.shape
+        size = max(
+            1, 4 * chunk_elements(self.free.device) // (draws * len(prior.table))
+        )
+        chunks = []
+        for start in range(0, count, size):
+            part = self[start : start + size]
+            peak = (part.log_weights + prior.log_prob(part.free, part.brightness)).amax(
+                0
+            )
+            features = prior.features(part.free, part.brightness).transpose(0, 1)
+            chunks.append((features.flatten(1), part.log_weights - peak))
+        return chunks
+
+
+def _shares(coefficients: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor]:
+    """Return shares of (components, draws, voxels), and each voxel's evidence."""
+    features, log_weights = chunk
+    terms = decay(
+        (coefficients @ features).view(-1, *log_weights.shape).add_(log_weights)
+    )
+    evidence = terms.sum((0, 1))
+    return terms.mul_(evidence.reciprocal()), evidence
+
+
+def find_strays(prior: TissuePrior, evidence: Evidence) -> tuple[Tensor, Tensor]:
+    """Mark the voxels that the broad Gaussian explains; add their standardised means."""
+    coefficients, size = prior.coefficients(prior.table), evidence.free.shape[1]
+    marks, means = [], []
+    for chunk in evidence.chunks(prior):
+        shares, _ = _shares(coefficients, chunk)
+        values = chunk[0][size:-1].view(size, *shares.shape[1:])
+        marks.append(shares[0].sum(0) > 0.5)
+        means.append((values * shares.sum(0)).sum(1)[:, marks[-1]])
+    return torch.cat(marks), torch.cat(means, dim=1)
+
+
+def maximise_evidence(prior: TissuePrior, evidence: list[Evidence]) -> None:
+    """Move the prior's components to where they best explain the voxels."""
+    chunks = [chunk for part in evidence for chunk in part.chunks(prior)]
+    voxels = sum(log_weights.shape[1] for _, log_weights in chunks)
+    start = prior.table.detach()
+    # Steps in rough standard errors keep the search well conditioned.
+    _, variance, log_weight = prior.unpack(start)
+    others = variance.new_ones(len(start), variance.shape[1] + 1)
+    information = voxels * log_weight.exp() * torch.cat([1 / variance, others], dim=1)
+    unit = (information + _STIFFNESS).rsqrt()
+
+    def table_at(steps: NDArray[np.float64]) -> Tensor:
+        return start + unit * start.new_tensor(steps).view_as(start)
+
+    def loss_and_gradient(steps: NDArray[np.float64]) -> tuple[float, object]:
+        table = table_at(steps).requires_grad_()
+        with torch.enable_grad():
+            coefficients = prior.coefficients(table)
+        change = table - start
+        loss, moments = (
+            _STIFFNESS * (change**2).sum() / 2,
+            torch.zeros_like(coefficients),
+        )
+        for chunk in chunks:
+            shares, voxel_evidence = _shares(coefficients, chunk)
+            loss -= voxel_evidence.log().sum()
+            moments += shares.flatten(1) @ chunk[0].T
+        (gain,) = torch.autograd.grad(coefficients, table, moments)
+        gradient = (_STIFFNESS * change - gain) * unit
+        return loss.item(), gradient.flatten().cpu().numpy().astype(float)
+
+    options = {"maxiter": _STEPS, "maxfun": 2 * _STEPS, "maxcor": _STEPS, "ftol": 0}
+    first = np.zeros(start.numel())
+    best = minimize(
+        loss_and_gradient, first, jac=True, method="L-BFGS-B", options=options
+    )
+    prior.table.copy_(table_at(best.x))
+    prior.favour_the_rare()
