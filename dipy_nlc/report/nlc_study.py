@@ -13,8 +13,6 @@ BOUND = "Cramér-Rao bound"
 SCORES = {"bias": "Bias", "sd": "SD", "rmse": "RMSE"}
 _MARKERS = "sv^oD"
 _GROUP_HALF_WIDTH = 0.3
-# A bound further than this above the methods would flatten their differences.
-_HEADROOM = 1.5
 
 
 def plot_scores(rows: Sequence[Row]) -> Figure:
@@ -44,11 +42,14 @@ def plot_scores(rows: Sequence[Row]) -> Figure:
         for ax, score in zip(column, SCORES, strict=True):
             _draw_methods(ax, by_method, score)
         _draw_bounds(column[1], [row["sd"] for row in bounds])
+        column[0].axhline(0, color="0.6", linewidth=0.8, zorder=0)
+        for ax in column[1:]:
+            ax.set_ylim(bottom=0)
         column[0].set_title("S0 of one coil" if parameter == "S0" else parameter)
         labels = [f"N = {row['n_coils']}\nSNR {row['snr']}" for row in bounds]
         column[-1].set_xticks(range(len(labels)), labels)
     for ax, title in zip(axes[:, 0], SCORES.values(), strict=True):
-        ax.set_ylabel(f"{title} (% of the mean true value)", fontsize="small")
+        ax.set_ylabel(f"{title} (%)")
     handles, names = axes[1, 0].get_legend_handles_labels()
     figure.legend(
         handles, names, loc="outside lower center", ncols=len(names), frameon=False
@@ -67,18 +68,8 @@ def _draw_methods(ax: Axes, by_method: Mapping[str, Sequence[Row]], score: str) 
             markersize=5,
             label=method,
         )
-    if score == "bias":
-        ax.axhline(0, color="0.6", linewidth=0.8, zorder=0)
-    else:
-        ax.set_ylim(bottom=0)
 
 
 def _draw_bounds(ax: Axes, bounds: Sequence[float]) -> None:
-    top = ax.get_ylim()[1]
-    top = max([top, *(1.05 * bound for bound in bounds if bound < _HEADROOM * top)])
     centres, reach = np.arange(len(bounds)), 1.3 * _GROUP_HALF_WIDTH
     ax.hlines(bounds, centres - reach, centres + reach, "k", "dashed", label=BOUND)
-    ax.set_ylim(0, 1.1 * top)
-    for centre, bound in enumerate(bounds):
-        if bound > top:
-            ax.text(centre, top, f"bound: {bound:.0f}", ha="center", fontsize="small")
