@@ -72,7 +72,7 @@ def _shares(coefficients: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor]:
 
 
 def find_strays(prior: TissuePrior, evidence: Evidence) -> tuple[Tensor, Tensor]:
-    """Mark the voxels that the broad Gaussian explains; add their standardised means."""
+    """Return which voxels the broad Gaussian explains, and their mean values."""
     coefficients, size = prior.coefficients(prior.table), evidence.free.shape[1]
     marks, means = [], []
     for chunk in evidence.chunks(prior):

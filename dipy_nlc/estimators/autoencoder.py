@@ -89,7 +89,7 @@ class Autoencoder(MaximumLikelihood):
             [self._output(voxels).clamp(-6, 6), super()._start(voxels)]
         )
         losses = voxels.loss(equation.signal(equation.constrain(starts)))
-        return torch.where(losses[0] <= losses[1], *starts)
+        return torch.where(losses[0] <= losses[1], starts[0], starts[1])
 
     def raw_estimate(self, voxels: Voxels) -> Estimate:
         """Return the network's own output, with nothing done to it."""

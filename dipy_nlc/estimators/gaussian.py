@@ -68,6 +68,13 @@ class Gaussian:
             rows[k] = rows[k] / entries[k * size + k]
         return torch.stack(rows, dim=-2)
 
+    def axes(self) -> Tensor:
+        """Return ``size`` offsets whose outer products sum to the covariance."""
+        mean = self.mean
+        return self.offsets(
+            torch.eye(len(mean), device=mean.device, dtype=mean.dtype)[..., None]
+        )
+
     def times_covariance(self, vector: Tensor) -> Tensor:
         """Return the covariance times ``vector``, of shape (size, voxels)."""
         solved = torch.zeros_like(vector)

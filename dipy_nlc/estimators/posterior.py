@@ -74,7 +74,7 @@ def weighted_draws(
     proposals: Sequence[Gaussian],
     counts: Sequence[int],
 ) -> tuple[Draws, Tensor]:
-    """Return draws at fixed points, and posterior weights of shape (draws, 1, voxels)."""
+    """Return draws at fixed points, and their (draws, 1, voxels) posterior weights."""
     size, device = len(equation.centre), voxels.signals.device
     points = [_points(count * max(size, 4), size, device) for count in counts]
     draws = draw(equation, voxels, list(zip(proposals, points, strict=True)))
@@ -99,15 +99,14 @@ def _moments(equation: SignalEquation, draws: Draws, weights: Tensor) -> list[Te
 def _matched(free: Tensor, weights: Tensor, guide: Gaussian) -> Gaussian:
     """Return the Gaussian of weighted draws, leaning on ``guide`` when they are few."""
     size = len(guide.mean)
-    axes = torch.eye(size, device=free.device, dtype=free.dtype)[..., None]
     mean = (weights * free).sum(0)
     doubt = (weights * weights).sum(0).expand(size, -1)
-    spreads = torch.cat([free - mean, guide.offsets(axes)]).transpose(0, 1)
+    spreads = torch.cat([free - mean, guide.axes()]).transpose(0, 1)
     covariance = gram(
         spreads, torch.cat([weights[:, 0], doubt]), torch.zeros_like(mean)
     )
-    # With its factor in the place of an inverse's, offsets() gives the inverse's root.
-    root = Gaussian(mean, cholesky(covariance)).offsets(axes).transpose(0, 1)
+    # With its factor in the place of an inverse's, axes() gives the inverse's root.
+    root = Gaussian(mean, cholesky(covariance)).axes().transpose(0, 1)
     precision = gram(root, torch.ones_like(mean), torch.zeros_like(mean))
     return Gaussian(mean, cholesky(precision))
 

@@ -2,12 +2,15 @@
 
 import math
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy.cluster.vq import kmeans2
 from torch import Tensor, nn
 
+from dipy_nlc.estimators.gaussian import Gaussian
 from dipy_nlc.physics.chunks import chunk_elements
 from dipy_nlc.physics.equation import SignalEquation, column, decay
 
@@ -17,9 +20,25 @@ _VOXELS_PER_ADDED = 20
 _BROAD_SHARE = 0.02
 _COMMON_SHARE = 0.1
 # In units of the broad Gaussian's width.
-_FIRST_WIDTH = 0.22
+_FIRST_WIDTH = 0.3
 _LEAST_WIDTH = 0.1
 _LEAST_S0_WIDTH = 0.01
+
+
+def _k_means(points: NDArray[Any], count: int) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Cluster by splitting the widest cluster; a random start would be fickle."""
+    centres, labels = points.mean(0, keepdims=True), np.zeros(len(points), int)
+    while len(centres) < count:
+        offsets = points - centres[labels]
+        widest = np.bincount(labels, (offsets**2).sum(1)).argmax()
+        own = offsets[labels == widest]
+        variances, axes = np.linalg.eigh(own.T @ own / len(own))
+        step = axes[:, -1] * np.sqrt(abs(variances[-1]))
+        halves = [centres[widest] - step, centres[widest] + step]
+        centres = np.vstack([np.delete(centres, widest, 0), *halves])
+        with warnings.catch_warnings(action="ignore"):  # an empty cluster does no harm
+            centres, labels = kmeans2(points, centres, 8, minit="matrix")
+    return centres, labels
 
 
 class TissuePrior(nn.Module):
@@ -98,29 +117,33 @@ class TissuePrior(nn.Module):
         """Return table rows for clusters of standardised (parameters, voxels)."""
         # The data pin S0 down best, so it tells tissues apart best.
         emphasis = np.r_[3.0, np.ones(self._size - 1)]
-        rng = np.random.default_rng(0)
-        points = values.T.cpu().numpy() * emphasis + rng.normal(0, 1e-3, values.T.shape)
-        with warnings.catch_warnings(action="ignore"):  # an empty cluster does no harm
-            centres, labels = kmeans2(points, count, 20, minit="++", rng=rng)
+        centres, labels = _k_means(values.T.cpu().numpy() * emphasis, count)
         shares = (np.bincount(labels, minlength=count) + 1) / voxels
         widths = np.tile(np.log(_FIRST_WIDTH / emphasis), (count, 1))
         return values.new_tensor(np.c_[centres / emphasis, widths, np.log(shares)])
 
     @torch.no_grad()
-    def place(self, free: Tensor, brightness: Tensor) -> None:
-        """Start the components at clusters of rough fits (parameters, voxels)."""
-        values = self.standardise(free, brightness)
+    def place(self, fits: Gaussian, brightness: Tensor) -> None:
+        """Start the components at clusters of fits under the broad Gaussian."""
+        values = self.standardise(fits.mean, brightness)
         self.table.copy_(self._clusters(values, _COMPONENTS, values.shape[1]))
+        # Clusters of mere noise are slow to dissolve, so keep only the real spread.
+        doubt = ((fits.axes() / self._width) ** 2).sum(0)
+        noise = (doubt * (1 - doubt)).mean(1)
+        real = (1 - noise / values.var(1).clamp_min(1e-12)).clamp(0.1, 1)
+        self.table[:, : self._size] = values.mean(1).lerp(
+            self.table[:, : self._size], real
+        )
 
     def add_components(self, strays: Tensor, voxels: int) -> None:
-        """Give components to standardised ``strays``, too rare for training to notice."""
+        """Give components to standardised ``strays``, which training overlooked."""
         count = min(_ADDED_COMPONENTS, strays.shape[1] // _VOXELS_PER_ADDED)
         if count:
             table = torch.cat([self.table[:, :-1], self.unpack(self.table)[2]], dim=1)
             self.table.data = torch.cat([table, self._clusters(strays, count, voxels)])
 
     def favour_the_rare(self) -> None:
-        """Raise small weights, or rare tissue's noisiest voxels would pass for common."""
+        """Raise small weights, lest noisy voxels of rare tissue pass for common."""
         log_weight = self.unpack(self.table)[2][:, 0]
         shortfall = (math.log(_COMMON_SHARE) - log_weight).clamp_min(0)
         self.table[:, -1] = log_weight + shortfall / 2

@@ -119,7 +119,7 @@ class Scatter:
         fit: Gaussian,
         objective: Objective,
     ) -> Weighed:
-        """Down-weight and refit the voxels that scatter; the others stay as they are."""
+        """Down-weight and refit the voxels that scatter, and only those."""
         weights, scattered, corrupt = self._weights(equation, voxels, fit.mean)
         index = (weights.amin(0) < _CLEAN_WEIGHT).nonzero()[:, 0]
         if not len(index):

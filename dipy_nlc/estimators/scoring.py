@@ -118,7 +118,6 @@ def fisher_std(equation: SignalEquation, voxels: Voxels, params: Tensor) -> Tens
     information = gram(
         jacobian * unit[:, None], voxels.information(predicted), torch.ones_like(unit)
     )
-    axes = torch.eye(len(params), device=params.device, dtype=params.dtype)[..., None]
-    offsets = unit * Gaussian(params, cholesky(information)).offsets(axes)
+    offsets = unit * Gaussian(params, cholesky(information)).axes()
     change = equation.summarise(params + offsets) - equation.summarise(params - offsets)
     return (change**2).sum(0).sqrt() / 2

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim.adam import adam
 from tqdm.auto import trange
 
-_PEAK_RATE = 1e-2
+_PEAK_RATE = 2e-2
 _WARM_UP = 0.1
-_LONGEST_GRADIENT = 5.0
+_LONGEST_GRADIENT = 300.0
 
 
 def _learning_rate(progress: float) -> float:
@@ -69,10 +69,10 @@ def train(
                 found_inf=(~norm.isfinite()).float(),
                 amsgrad=False,
                 beta1=0.9,
-                beta2=0.99,
+                beta2=0.995,
                 lr=_learning_rate(step / steps),
                 weight_decay=0.0,
-                eps=1e-8,
+                eps=1e-3,
                 maximize=False,
             )
         history.append(loss.detach())

@@ -24,6 +24,7 @@ _PLACEMENT_VOXELS = 10_000
 # From the network's Gaussian and from the Laplace one, to fit the prior to a scan.
 _DRAWS = (12, 4)
 _STRAY_DRAWS = (16, 48)
+_POINT_SETS = 4093
 
 
 class Variational(Autoencoder):
@@ -46,7 +47,7 @@ class Variational(Autoencoder):
             self.prior.learned[:] = False
         else:
             some = voxels[:: 1 + len(voxels) // _PLACEMENT_VOXELS]
-            self.prior.place(self.weigh(some, None).fit.mean, some.brightness)
+            self.prior.place(self.weigh(some, None).fit, some.brightness)
         return super().learn(voxels, progress=progress)
 
     def _loss(self, voxels: Voxels, inputs: Tensor, normal: Tensor) -> Tensor:
@@ -68,17 +69,18 @@ class Variational(Autoencoder):
         return own.widened(1.15), laplace  # a proposal must cover the tails
 
     def _draws(
-        self, batch: Weighed, index: Tensor | slice, counts: tuple[int, int]
+        self, batch: Weighed, index: Tensor, counts: tuple[int, int]
     ) -> Evidence:
-        """Return random draws, whose errors average out over voxels as fixed ones don't."""
+        """Return draws at random points, whose errors average out over voxels."""
         generator = torch.Generator().manual_seed(0)
         voxels, proposals = batch.voxels[index], []
         for q, count in zip(
             self._proposals(voxels, batch.fit[index]), counts, strict=True
         ):
-            shape = (count // 2, *q.mean.shape)
-            half = torch.randn(shape, generator=generator, dtype=torch.float32)
-            proposals.append((q, torch.cat([half, -half]).to(self.device)))
+            shape = (count // 2, len(q.mean), _POINT_SETS)
+            sets = torch.randn(shape, generator=generator, dtype=torch.float32)
+            half = sets.to(self.device)[..., index % _POINT_SETS]
+            proposals.append((q, torch.cat([half, -half])))
         draws = draw(self.equation, voxels, proposals)
         return Evidence(draws.free, voxels.brightness, draws.log_weights)
 
@@ -92,17 +94,18 @@ class Variational(Autoencoder):
             self.prior.learned[0] = False  # so few do not show the typical brightness
             return
         size = batch_voxels(self.device, len(sample.voxels.signals))
-        parts = [slice(start, start + size) for start in range(0, count, size)]
+        parts = torch.arange(count, device=self.device).split(size)
         evidence = Evidence.join([self._draws(sample, part, _DRAWS) for part in parts])
         stray, places = find_strays(self.prior, evidence)
         self.prior.add_components(places, count)
         # The network knows little of rare tissue, which therefore needs more draws.
         index = stray.nonzero()[: count // 10, 0]
         common = torch.ones_like(stray).index_fill(0, index, False)
-        rare = [self._draws(sample, part, _STRAY_DRAWS) for part in index.split(size)]
-        maximise_evidence(
-            self.prior, [evidence[common], *rare] if len(index) else [evidence]
-        )
+        rare = [
+            self._draws(sample, index[start : start + size], _STRAY_DRAWS)
+            for start in range(0, len(index), size)
+        ]
+        maximise_evidence(self.prior, [evidence[common], *rare])
 
     def estimate(
         self, voxels: Voxels, scatter: Scatter | None, tissue: Tensor

@@ -18,6 +18,7 @@ _MOST_SAMPLES = 500_000
 _LEAST_VOXELS = 60
 _WINDOW = (5, 5, 1)
 _AVERAGED_BELOW = 0.72  # of the noisiest shell's variance
+_SMOOTHED_ABOVE = 0.3  # correlation; interpolation alone reaches less far
 _UNWEIGHTED_CONTRAST = 5.0
 
 
@@ -64,7 +65,9 @@ def read_region(
     ratio = None if bvals is None else _variance_ratio(values, bvals)
     single = values if ratio is None else values[:, ratio == 1]
     sigma, n_coils = noise_law(single, n_coils)
-    return Air(mask, sigma, n_coils, ratio, _likeness(data, mask, index) > 0.6)
+    return Air(
+        mask, sigma, n_coils, ratio, _likeness(data, mask, index) > _SMOOTHED_ABOVE
+    )
 
 
 def _grey_level(values: Floats) -> float:
@@ -109,7 +112,7 @@ def _likeness(data: NDArray[Any], mask: Mask, index: tuple[NDArray[Any], ...]) -
         return 0.0
     first, second = (data[at][paired].astype(float) for at in (index, neighbour))
     first, second = (x - x.mean(1, keepdims=True) for x in (first, second))
-    return 2 * float((first * second).sum() / max((first**2).sum(), 1e-300))
+    return float((first * second).sum() / max((first**2).sum(), 1e-300))
 
 
 def is_flat(values: Floats, bvals: Floats | None) -> bool:

@@ -87,7 +87,7 @@ def cut_boxes(data: NDArray[Any], bvals: Floats, floor: float) -> Patches | None
         counts[0], side, counts[1], side, -1, depth, volumes
     )
     values = grid.transpose(0, 2, 4, 1, 3, 5, 6).reshape(*counts, -1, volumes)
-    filled = usable(values).all(-1)
+    filled = np.asarray(usable(values).all(-1))
     brightness = values[filled][..., lowest_b(bvals)].mean(-1)
     filled[filled] = np.quantile(brightness, 0.2, axis=-1) > darkest
     if filled.sum() < 4:
@@ -198,7 +198,7 @@ class Cells:
         return np.sqrt(self.variance.sum(1) / self.mixing.sum())
 
     def relative_variance(self, sigma: Floats, n_coils: float | None) -> Floats:
-        """Return (cells, volumes) variances over sigma², which shrink near the floor."""
+        """Return (cells, volumes) variances over sigma²; they shrink near the floor."""
         if n_coils is None:
             return np.ones_like(self.variance)
         return variance_at_mean(self.levels / sigma[:, None, None], n_coils).mean(1)

@@ -30,7 +30,7 @@ def _denoise(data: NDArray[Any], mask: Mask, noise: NoiseEstimate) -> NDArray[An
     # MP-PCA takes every volume to be as noisy as the others.
     ratio = 1 if noise.variance_ratio is None else noise.variance_ratio
     scale = np.float32(np.sqrt(ratio) * (np.abs(data).max() or 1))
-    slabs = [np.s_[:, :, :]]
+    slabs: list[Any] = [np.s_[:, :, :]]
     if mask.shape[2] == 2:  # too thin for DIPY, which takes one slice or three
         slabs = [np.s_[:, :, :1], np.s_[:, :, 1:]]
     denoised = np.empty_like(data)

@@ -116,7 +116,8 @@ def estimate_noise(
     Parameters
     ----------
     data : array_like, shape (..., volumes)
-        Magnitude or real-valued images. Without ``gtab``, a 3-D array is one image.
+        Magnitude or real-valued images. Without ``gtab``, a 2-D or 3-D array is one
+        image.
     gtab : GradientTable, optional
         The volumes' diffusion weighting. Without it, air alone sets sigma where
         there is any, and averaged volumes go unnoticed.
@@ -143,7 +144,7 @@ def estimate_noise(
     """
     data = as_series(data, None if gtab is None else len(gtab.bvals))
     if gtab is None and data.ndim in (2, 3):
-        data = data[..., None] if data.ndim == 3 or data.shape[1] > 1 else data
+        data = data[..., None]
     shape = data.shape[:-1]
     level, level_factors = (None, None)
     coils, coil_factors = (None, None)

@@ -37,16 +37,18 @@ def separate(name: str, value: Any, shape: tuple[int, ...]) -> Given:
     array = np.asarray(value, float if np.size(value) == 1 else np.float32)
     if array.size == 1:
         return array.item(), None
-    spatial = array.ndim == len(shape) - 1
-    if spatial and array.shape == shape[-1:]:
-        spatial = False  # as many voxels as volumes
-    array = array[..., None] if spatial else array
+    if array.shape == shape[-1:]:
+        # A list could also run along a spatial axis of the same length.
+        axes = 1 if shape[-1] in shape[:-1] else len(shape)
+        array = np.array(array, ndmin=axes)
+    elif array.ndim == len(shape) - 1:
+        array = array[..., None]
     if array.ndim != len(shape) or any(
         size not in (1, full) for size, full in zip(array.shape, shape, strict=True)
     ):
         raise ValueError(
             f"{name} has shape {np.shape(value)}, which is ambiguous or wrong for data "
-            f"of shape {shape}. Give a number, or an array with all of the data's axes, "
+            f"of shape {shape}. Give a number, or an array with all the data's axes, "
             "each of full length or 1; the volumes' axis may be left off a map."
         )
     array = np.where(array > 0, array, np.median(array[array > 0]))

@@ -22,12 +22,13 @@ _AVERAGES = (2, 3, 4, 6, 8, 12)
 _TRIAL_COILS = (1.0, 2.5, 6.0, 15.0, 40.0)
 _AVERAGING_CELLS = 150
 _STEP_EVIDENCE = 25.0  # in deviance
+_RICIAN_UP_TO = 1.15
 _LEAST_CELLS = 10
 
 
 @dataclass(frozen=True)
 class Split:
-    """Each cell's variance, split into noise and scatter in proportion to the signal."""
+    """Each cell's variance, split into noise, and scatter that follows the signal."""
 
     sigma: Floats
     relative_error: Floats  # of sigma
@@ -98,7 +99,7 @@ def find_averaging(cells: Cells, bvals: Floats) -> Floats | None:
     averaged, ratio = min(
         (
             (split_variance(cells, n, r).deviance, r)
-            for r in depths[:4] + [best]
+            for r in [*depths[:4], best]
             for n in plain
         ),
         key=lambda pair: pair[0],
@@ -215,7 +216,7 @@ def find_coils(
     if calm.sum() < _LEAST_CELLS:
         return 1.0
     law = _best_law(cells[calm], ratio, None if sigma is None else sigma[calm])
-    if law.n_coils - 1 < _SIGNIFICANT * law.log_error * law.n_coils:
+    if law.n_coils - _RICIAN_UP_TO < _SIGNIFICANT * law.log_error * law.n_coils:
         return 1.0
     # A sharp estimate stands; a vague one gives way to its lower limit.
     n_coils = law.n_coils * np.exp(-2 * max(0.0, law.log_error - 0.05))

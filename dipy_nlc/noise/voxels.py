@@ -59,7 +59,7 @@ def batches(mask: Mask, size: int) -> Iterator[Index]:
 
 def sample(mask: Mask, size: int) -> Index:
     """Return the indices of at most ``size`` voxels of a mask, always the same ones."""
-    count = np.count_nonzero(mask)
+    count = int(np.count_nonzero(mask))
     ranks = np.sort(np.random.default_rng(0).choice(count, min(size, count), False))
     chosen = []
     for block in _blocks(mask):
@@ -80,7 +80,7 @@ def lowest_b(bvals: NDArray[np.floating]) -> Mask:
 
 
 def shells(bvals: NDArray[np.floating]) -> NDArray[np.intp]:
-    """Number the volumes by rising b, with one number for values within 3% or 0.5."""
+    """Rank the volumes by b, with one rank for values within 3% or 0.5 s/mm²."""
     values, inverse = np.unique(bvals, return_inverse=True)
     gaps = np.diff(values) > np.maximum(0.03 * values[1:], 0.5)
     return np.concatenate([[0], np.cumsum(gaps)])[inverse]

@@ -134,4 +134,4 @@ class TensorEquation(SignalEquation):
     def undetermined(self, params: Tensor, std: Tensor) -> Tensor:
         """Mark values that are about as uncertain as with no data."""
         S0, md, fa = std
-        return torch.stack([S0 > params[0], md > _VAGUE_DIFFUSIVITY / 3, fa > 0.2])
+        return torch.stack([params[0] < S0, md > _VAGUE_DIFFUSIVITY / 3, fa > 0.2])

@@ -98,7 +98,11 @@ class NLCFit(ReconstFit):
     """
 
     def __init__(
-        self, model: "NLCModel", maps: Maps, noise: NoiseEstimate, history: NDArray[Any]
+        self,
+        model: "NLCModel[Any]",
+        maps: Maps,
+        noise: NoiseEstimate,
+        history: NDArray[Any],
     ) -> None:
         self.model = model
         self.noise = noise

@@ -154,6 +154,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
             scan, estimator, robust=robust, refine=self.refine, progress=self.progress
         )
 
+    @torch.inference_mode(False)
     def training_sample(
         self,
         data: ArrayLike,
@@ -173,6 +174,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
             raise ValueError("The mask holds no voxel that can be fitted.")
         return weighed.voxels.to(torch.device("cpu"))
 
+    @torch.inference_mode(False)
     def train_on(self, samples: Sequence[Voxels]) -> Self:
         """Train one network on the ``training_sample`` of several scans."""
         device = choose_device(self.device)

@@ -48,7 +48,7 @@ class Run:
             )
 
     def tissue_sample(self, size: int) -> Weighed | None:
-        """Return at most ``size`` tissue voxels, weighed for scatter, if there are any."""
+        """Return at most ``size`` tissue voxels, weighed for scatter, or None."""
         voxels = self._scan.tissue_sample(size).to(self._estimator.device)
         weighed = [
             self._estimator.weigh(voxels[start : start + self._batch], self._scatter)

@@ -28,7 +28,7 @@ class Status(IntFlag):
     D_STAR_UNDETERMINED = 1024
     S0_UNDETERMINED = 2048
     UNLIKE_SCAN = 4096
-    """The region is unlike the rest of the scan, and was fitted under the broad prior."""
+    """The learned prior misled in this region, so the broad one was used."""
 
 
 _S0 = (Status(0), Status.S0_UNDETERMINED)

@@ -1,0 +1,348 @@
+"""Measure the accuracy figures of the manual, as Markdown tables.
+
+    python benchmarks/accuracy.py [ivim lesions regions noise tensor volunteers]
+
+Each phantom is drawn with three seeds, and a cell holds the range or the worst of them.
+The volunteers need DIPY_NLC_REAL_DATA.
+"""
+
+import argparse
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+from dipy.core.gradients import gradient_table
+from dipy.denoise.localpca import mppca
+from dipy.reconst.dti import TensorModel
+from numpy.typing import ArrayLike, NDArray
+
+import dipy_nlc as nlc
+from dipy_nlc.noise.body import body_mask
+from dipy_nlc.reconst.ivim import NLCIVIMFit
+from dipy_nlc.simulation import TISSUES, Phantom, abdomen, fibres, uniform
+
+SEEDS = (0, 1, 2)
+NAMES = {"D": "D", "f": "perfusion_fraction", "D_star": "D_star"}
+Table = Iterator[list[str]]
+
+
+def spans(values: ArrayLike, digits: int = 1) -> str:
+    """Write each column of (seeds, columns) as its range."""
+    columns = np.reshape(values, (len(values), -1)).T
+    ends = [
+        dict.fromkeys(f"{x:.{digits}f}" for x in (c.min(), c.max())) for c in columns
+    ]
+    return " / ".join(" to ".join(pair) for pair in ends)
+
+
+def inside(phantom: Phantom) -> NDArray:
+    """Return the voxels that hold tissue."""
+    return phantom.truth["D"] > 0
+
+
+def fit(phantom: Phantom, *, given: bool = True, **options: object) -> NLCIVIMFit:
+    """Fit a phantom's tissue, with its true noise or with nothing given."""
+    noise = (phantom.sigma, phantom.n_coils) if given else ()
+    gtab = nlc.trace_gradient_table(phantom.bvals)
+    model = nlc.NLCIVIMModel(gtab, *noise, progress=False, **options)
+    return model.fit(phantom.data, inside(phantom))
+
+
+def errors(phantom: Phantom, result: NLCIVIMFit) -> NDArray:
+    """Return the errors of D, f and D*, in percent of the mean true value."""
+    mask = inside(phantom)
+    pairs = [
+        (getattr(result, n)[mask], phantom.truth[k][mask]) for k, n in NAMES.items()
+    ]
+    return np.array([100 * (found - true) / true.mean() for found, true in pairs])
+
+
+def rms(values: NDArray) -> NDArray:
+    """Return the root mean square along the last axis."""
+    return np.sqrt(np.mean(values**2, axis=-1))
+
+
+def tissue_errors(phantom: Phantom, D: NDArray, reference: NDArray) -> NDArray:
+    """Return the error of each tissue's mean D, in percent."""
+    regions = [phantom.labels == label for label in np.unique(phantom.labels) if label]
+    return np.array([100 * (D[r].mean() / reference[r].mean() - 1) for r in regions])
+
+
+def ivim() -> Table:
+    """Score the default fit, given the true noise."""
+    yield [
+        "Phantom",
+        "RMSE of D / f / D*, %",
+        "Covered, %",
+        "Worst tissue's D, %",
+        "Seed effect",
+    ]
+    for name, make in {
+        '`uniform("ivim")`': partial(uniform, "ivim"),
+        "`abdomen()`": abdomen,
+        "`abdomen(n_coils=1)`": partial(abdomen, n_coils=1),
+    }.items():
+        rmse, covered, worst, between = [], [], [], []
+        for seed in SEEDS:
+            phantom = make(seed=seed)
+            result, mask = fit(phantom), inside(phantom)
+            error = errors(phantom, result)
+            rmse.append(rms(error))
+            between.append(
+                rms(error - errors(phantom, fit(phantom, seed=1))) / rms(error)
+            )
+            scores = [
+                (getattr(result, n) - phantom.truth[k])[mask] / result.std[n][mask]
+                for k, n in NAMES.items()
+            ]
+            covered.append(100 * np.mean(np.abs(scores) < 1.96, axis=1))
+            if phantom.labels is not None:
+                worst.append(
+                    np.abs(tissue_errors(phantom, result.D, phantom.truth["D"])).max()
+                )
+        tissue = f"{max(worst):.1f}" if worst else ""
+        yield [name, spans(rmse), spans(covered), tissue, f"{np.max(between):.2f}"]
+
+
+def lesions() -> Table:
+    """Put other lesions in the liver."""
+    yield ["Lesion", "Error of its mean D, %: 272 voxels", "32 voxels"]
+    outlines = [TISSUES["lesion"][-1], (-0.4, -0.105, 0.02, 0.02)]
+    for name, values in {
+        "D 0.7, f 0.08": (0.8, 0.7e-3, 0.08, 0.02),
+        "twice as bright": (1.6, 0.7e-3, 0.08, 0.02),
+        "faster: D 1.8": (0.8, 1.8e-3, 0.08, 0.02),
+        "more perfused: f 0.4": (0.8, 0.7e-3, 0.4, 0.05),
+    }.items():
+        row = [name]
+        for outline in outlines:
+            tissues = TISSUES | {"lesion": (*values, outline)}
+            phantoms = [abdomen(tissues=tissues, seed=seed) for seed in SEEDS]
+            row.append(
+                spans([tissue_errors(p, fit(p).D, p.truth["D"])[-1] for p in phantoms])
+            )
+        yield row
+
+
+def regions() -> Table:
+    """Fit a few liver voxels at a time."""
+    yield ["Liver voxels", "Draws", "RMSE of D / f / D*, %", "Least squares"]
+    phantom = abdomen()
+    liver = np.flatnonzero(phantom.labels == 2)
+    rng = np.random.default_rng(0)
+    for size, draws in ((1, 100), (30, 20), (500, 6)):
+        ours, squares = [], []
+        for _ in range(draws):
+            index = np.unravel_index(
+                rng.choice(liver, size, False), phantom.labels.shape
+            )
+            truth = {key: values[index] for key, values in phantom.truth.items()}
+            part = replace(phantom, data=phantom.data[index], truth=truth)
+            ours.append(errors(part, fit(part)))
+            squares.append(errors(part, fit(part, loss="mse", fit_method="mle")))
+        yield [
+            str(size),
+            str(draws),
+            *(spans([rms(np.hstack(e))]) for e in (ours, squares)),
+        ]
+
+
+def zeroed(phantom: Phantom) -> Phantom:
+    """Blank the air."""
+    return replace(phantom, data=phantom.data * inside(phantom)[..., None])
+
+
+def cropped(phantom: Phantom) -> Phantom:
+    """Cut the air away."""
+    box = np.s_[20:76, 24:72]
+    truth = {key: values[box] for key, values in phantom.truth.items()}
+    return replace(
+        phantom, data=phantom.data[box], labels=phantom.labels[box], truth=truth
+    )
+
+
+def shaken(phantom: Phantom) -> Phantom:
+    """Add 20% of scatter to the muscle."""
+    scatter = np.random.default_rng(9).normal(0, 0.2, phantom.data.shape)
+    return replace(
+        phantom,
+        data=np.abs(phantom.data * (1 + scatter * (phantom.labels == 1)[..., None])),
+    )
+
+
+def denoised(phantom: Phantom) -> Phantom:
+    """Apply DIPY's MP-PCA."""
+    return replace(phantom, data=mppca(phantom.data))
+
+
+def noise() -> Table:
+    """Score the noise estimate and the default fit, with nothing given."""
+    yield [
+        "`abdomen(...)`",
+        "Then",
+        "Sigma, %",
+        "N, %",
+        "Floor, %",
+        "Sigma within 10%",
+        "Worst tissue's D, %",
+    ]
+    peak = {"snr": 25, "n_coils": 2, "peak": 2}
+    cases: list[tuple[dict, Callable | None]] = [
+        *[({"n_coils": n}, None) for n in (1, 2, 8, 32)],
+        *[({"n_coils": n}, change) for change in (zeroed, cropped) for n in (1, 2, 8)],
+        *[(peak, change) for change in (None, zeroed)],
+        *[({"n_coils": n, "averages": 4}, None) for n in (1, 4)],
+        ({"snr": 40, "n_coils": 1, "kurtosis": 1}, zeroed),
+        ({"n_coils": 8}, shaken),
+        ({"n_coils": 8}, denoised),
+    ]
+    for options, change in cases:
+        rows = []
+        for seed in SEEDS:
+            phantom = abdomen(seed=seed, **options)
+            phantom = change(phantom) if change else phantom
+            result, mask = fit(phantom, given=False), inside(phantom)
+            sigma = np.broadcast_to(
+                result.noise.base_sigma / phantom.sigma, mask.shape
+            )[mask]
+            coils = result.noise.base_n_coils / phantom.n_coils
+            reference = fit(phantom).D if "kurtosis" in options else phantom.truth["D"]
+            D = tissue_errors(phantom, result.D, reference)[int(change is shaken) :]
+            ratios = np.array([np.median(sigma), coils, np.median(sigma) * coils**0.5])
+            rows.append(
+                [
+                    *(100 * np.abs(ratios - 1)),
+                    -100 * np.mean(np.abs(sigma - 1) < 0.1),
+                    np.abs(D).max(),
+                ]
+            )
+        cells = [f"{abs(value):.1f}" for value in np.max(rows, axis=0)]
+        if change is denoised:  # its sigma and N describe what is left of the noise
+            cells[0] = cells[1] = cells[3] = ""
+        settings = ", ".join(f"{key}={value}" for key, value in options.items())
+        yield [f"`{settings}`", change.__name__ if change else "", *cells]
+
+
+def tensor() -> Table:
+    """Score both routes to a tensor in the fibres, with nothing given."""
+    yield [
+        "N",
+        "Route",
+        "Error of FA",
+        "Error of MD, %",
+        "Direction error, °",
+        "Bias at b = 2000, sigma",
+    ]
+    for n_coils in (1, 8, 16):
+        rows: dict[str, list] = {
+            "raw, DIPY": [],
+            "corrected, DIPY": [],
+            "`NLCTensorModel`": [],
+        }
+        for seed in SEEDS:
+            phantom = fibres(n_coils=n_coils, seed=seed)
+            gtab = gradient_table(phantom.bvals, bvecs=phantom.bvecs)
+            ring, truth = phantom.labels == 1, phantom.truth
+            series = [
+                phantom.data,
+                nlc.correct_noise_floor(phantom.data, gtab, phantom.labels),
+            ]
+            fits = [TensorModel(gtab).fit(data, mask=ring) for data in series]
+            fits.append(nlc.NLCTensorModel(gtab).fit(phantom.data, ring))
+            series.append(fits[-1].predict())
+            for row, result, data in zip(rows.values(), fits, series, strict=True):
+                cosines = np.abs((result.evecs[..., 0] * truth["axis"]).sum(-1))[ring]
+                row.append(
+                    [
+                        (result.fa - truth["fa"])[ring].mean(),
+                        100 * (result.md[ring].mean() / truth["md"][ring].mean() - 1),
+                        np.degrees(np.arccos(cosines.clip(0, 1))).mean(),
+                        (data - truth["signal"])[ring][:, phantom.bvals == 2000].mean()
+                        / phantom.sigma,
+                    ]
+                )
+        for name, row in rows.items():
+            worst = [max(column, key=abs) for column in np.transpose(row)]
+            yield [
+                str(n_coils),
+                name,
+                *(f"{x:.{d}f}" for x, d in zip(worst, (3, 1, 2, 2), strict=True)),
+            ]
+
+
+def volunteers() -> Table:
+    """Compare the default fit with least squares on three breathing volunteers."""
+    yield [
+        "Volunteer",
+        "Liver D",
+        "Least squares",
+        "Liver f",
+        "Spread of organs' D",
+        "Odd against even: D / f / D*",
+    ]
+    folder = Path(os.environ["DIPY_NLC_REAL_DATA"], "abdomen")
+    for name in ("volunteer1", "volunteer2", "volunteer3"):
+        data = nib.load(folder / f"{name}.nii.gz").get_fdata()
+        organs = (
+            nib.load(folder / f"{name}_rois.nii.gz").get_fdata().reshape(data.shape[:3])
+        )
+        bvals = np.loadtxt(folder / f"{name}.bval")
+        order, fits = np.argsort(bvals, kind="stable"), []
+        for volumes in (order, order[::2], order[1::2]):
+            part, gtab = data[..., volumes], nlc.trace_gradient_table(bvals[volumes])
+            found = nlc.estimate_noise(part, gtab)
+            mask = body_mask(part, gtab.bvals, found) | (organs > 0)
+            options = [{}, {"loss": "mse", "fit_method": "mle"}]
+            models = [nlc.NLCIVIMModel(gtab, progress=False, **o) for o in options]
+            fits.append([model.fit(part, mask, noise=found) for model in models])
+        whole, odd, even = fits
+        labels = [label for label in (1, 2, 3, 4) if (organs == label).sum() > 1]
+        spread = [
+            np.std([f.D[organs == label].mean() for label in labels]) for f in whole
+        ]
+        scatter = [
+            np.array(
+                [
+                    np.std((getattr(a, n) - getattr(b, n))[organs > 0])
+                    for n in NAMES.values()
+                ]
+            )
+            for a, b in zip(odd, even, strict=True)
+        ]
+        liver = [1000 * f.D[organs == 2].mean() for f in whole]
+        values = [
+            *liver,
+            whole[0].perfusion_fraction[organs == 2].mean(),
+            spread[0] / spread[1],
+        ]
+        yield [
+            name[-1],
+            *(f"{x:.2f}" for x in values),
+            spans([scatter[0] / scatter[1]], 2),
+        ]
+
+
+def main() -> None:
+    """Print the tables that are asked for."""
+    tables = {
+        table.__name__: table
+        for table in (ivim, lesions, regions, noise, tensor, volunteers)
+    }
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("tables", nargs="*", default=tables, help=", ".join(tables))
+    for name in parser.parse_args().tables:
+        for number, row in enumerate(tables[name]()):
+            print(
+                f"| {' | '.join(row)} |"
+                + ("" if number else "\n" + "| --- " * len(row) + "|"),
+                flush=True,
+            )
+        print()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from dipy_nlc import NLCIVIMModel, NLCLoss, NoncentralChi, trace_gradient_table
+from dipy_nlc.estimators import scoring
+from dipy_nlc.estimators.autoencoder import Autoencoder
+from dipy_nlc.estimators.posterior import weighted_draws
+from dipy_nlc.estimators.scatter import Scatter, Weighed
+from dipy_nlc.estimators.variational import Variational
+from dipy_nlc.estimators.voxels import Voxels
+from dipy_nlc.physics.isotropic import ADCEquation, IVIMEquation
+from dipy_nlc.physics.tensor import TensorEquation
+from dipy_nlc.simulation import abdomen
+
+META = torch.device("meta")
+BVALS = np.linspace(0, 1000, 12)
+BVECS = np.linalg.qr(np.random.default_rng(0).normal(size=(12, 3, 3)))[0][..., 0]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+
+@pytest.mark.parametrize(
+    "equation",
+    [ADCEquation(BVALS), IVIMEquation(BVALS), TensorEquation(BVALS, BVECS)],
+    ids=lambda e: type(e).__name__,
+)
+def test_steps_neither_use_the_cpu_nor_wait_for_the_device(equation):
+    """Meta tensors have no values to wait for, and do not mix with CPU tensors."""
+    size = len(equation.centre)
+    voxels = Voxels.measured(
+        torch.ones(12, 5), torch.ones(1, 5), torch.full((1, 5), 8.0)
+    )
+    voxels = voxels.to(META)[1:]
+    for kind in (Autoencoder, Variational):
+        estimator = kind(copy.deepcopy(equation), np.arange(12), 0).to(META)
+        inputs = estimator.network.standardise(voxels)
+        normal = torch.empty(2, size, 4, device=META)
+        estimator._loss(voxels, inputs, normal).sum().backward()
+        assert all(p.grad.is_meta for p in estimator.parameters())
+
+    equation = estimator.equation
+    with torch.no_grad():
+        free = estimator._start(voxels)
+        state = scoring.starting_state(equation, voxels, free, scoring.LIKELIHOOD)
+        _, promise = scoring.scoring_round(equation, voxels, scoring.LIKELIHOOD, state)
+        scatter = Scatter(torch.empty(8, 1, device=META), 0.01)
+        weights = scatter._weights(equation, voxels, free)[0]
+        proposal = estimator.network.gaussian(inputs)
+        draws, _ = weighted_draws(equation, voxels, estimator.prior, [proposal], [2])
+        estimate = estimator._describe(
+            Weighed.plainly(voxels, proposal), draws.params[0]
+        )
+    assert all(x.is_meta for x in (promise, weights, *vars(estimate).values()))
+
+
+def test_likelihood_stays_on_its_device():
+    signal = torch.ones(3, device=META, requires_grad=True)
+    law = NoncentralChi(signal, 2.0, 4.0)
+    loss = NLCLoss(np.ones(3), 4).to(META)(signal, signal.detach())
+    loss.backward()
+    outputs = (law.log_prob(signal), law.mean, law.variance, loss, signal.grad)
+    assert all(output.is_meta for output in outputs)
+
+
+@pytest.mark.parametrize(
+    ("device", "cause"), [("cuda:99", "not available"), ("gpu", "device must be")]
+)
+def test_an_absent_device_is_refused(device, cause):
+    with pytest.raises(ValueError, match=cause):
+        NLCIVIMModel(trace_gradient_table(BVALS), device=device)
+
+
+@needs_cuda
+@pytest.mark.parametrize("method", ["mle", "autoencoder", "variational"])
+def test_cuda_fits_like_the_cpu(method):
+    phantom = abdomen(shape=(48, 48, 4))
+    body, gtab = phantom.labels > 0, trace_gradient_table(phantom.bvals)
+    cpu, cuda = (
+        NLCIVIMModel(gtab, fit_method=method, device=device).fit(phantom.data, body)
+        for device in ("cpu", "cuda")
+    )
+    assert np.median(np.abs(cuda.D - cpu.D)[body] / cpu.std["D"][body]) < 0.2
+
+
+@needs_cuda
+def test_cuda_loss_equals_the_cpu_loss():
+    predicted, measured = torch.linspace(0, 50, 2000).view(2, -1)
+    loss = NLCLoss(2.0, 8.0, "none")
+    on_cuda = loss(predicted.cuda(), measured.cuda()).cpu()
+    torch.testing.assert_close(on_cuda, loss(predicted, measured), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,26 @@
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
+
+
+@pytest.mark.parametrize("size", [2, 4, 7])
+def test_batched_algebra_matches_numpy(size):
+    rng = np.random.default_rng(size)
+    jacobian, weights = rng.normal(size=(size, 9, 3)), rng.uniform(size=(9, 3))
+    mean, point = rng.normal(size=(2, size, 3))
+    matrix = gram(*map(torch.tensor, (jacobian, weights, np.ones((size, 1)))))
+    gaussian = Gaussian(torch.tensor(mean), cholesky(matrix))
+
+    last = jacobian[..., 2]
+    covariance = np.linalg.inv(last * weights[:, 2] @ last.T + np.eye(size))
+    offsets = gaussian.offsets(torch.eye(size).double()[..., None])[..., 2].numpy()
+    solved = gaussian.times_covariance(torch.tensor(point))[:, 2]
+    log_prob = gaussian.log_prob(torch.tensor(point))[2] - size / 2 * np.log(2 * np.pi)
+
+    np.testing.assert_allclose(offsets.T @ offsets, covariance)
+    np.testing.assert_allclose(solved, covariance @ point[:, 2])
+    law = stats.multivariate_normal(mean[:, 2], covariance)
+    assert log_prob == pytest.approx(law.logpdf(point[:, 2]))

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+from scipy import special
+
+from dipy_nlc import correct_noise_floor, trace_gradient_table
+from dipy_nlc.simulation import abdomen
+
+
+@pytest.mark.parametrize("n_coils", [0.7, 1, 8, 32])
+def test_without_denoising_it_inverts_the_mean(n_coils):
+    signal = np.array([[1.5, 3, 10, 100]])
+    means = (
+        np.sqrt(2)
+        * special.poch(n_coils, 0.5)
+        * special.hyp1f1(-0.5, n_coils, -(signal**2) / 2)
+    )
+    gtab = trace_gradient_table([3000, 2000, 1000, 0])
+    found = correct_noise_floor(
+        5 * means, gtab, sigma=5, n_coils=n_coils, denoise=False
+    )
+    np.testing.assert_allclose(found, 5 * signal, rtol=2e-3)
+
+
+@pytest.mark.parametrize("slices", [1, 2, 4])
+def test_output_is_finite_and_positive(slices):
+    phantom = abdomen(shape=(20, 20, slices))
+    data = phantom.data.copy()
+    data[10, 10, 0, 3], data[9, 9, 0], data[8, 8, 0, 15] = np.nan, 0, -4
+    found = correct_noise_floor(
+        data, trace_gradient_table(phantom.bvals), sigma=50, n_coils=8
+    )
+    assert found.dtype == np.float32
+    assert np.isfinite(np.log(found)).all()
+    assert found[phantom.labels == 0].mean() < 0.3 * data[phantom.labels == 0].mean()
+
+
+def test_unknown_noise_is_refused():
+    data = np.random.default_rng(0).uniform([900, 300], [1100, 500], (9, 9, 3, 2))
+    with pytest.raises(ValueError, match="give sigma"):
+        correct_noise_floor(data, trace_gradient_table([0, 800]))

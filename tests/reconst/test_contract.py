@@ -1,0 +1,184 @@
+"""What every model promises, with every method."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from dipy.core.gradients import gradient_table
+from dipy.reconst.base import ReconstFit, ReconstModel
+from dipy.reconst.cross_validation import kfold_xval
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dipy_nlc import (
+    NLCADCModel,
+    NLCIVIMModel,
+    NLCTensorModel,
+    Status,
+    trace_gradient_table,
+)
+from dipy_nlc.simulation import abdomen, fibres, uniform
+
+IVIM = uniform("ivim", voxels=24, snr=100)
+GTAB = trace_gradient_table(IVIM.bvals)
+METHODS = ["mle", "autoencoder", "variational"]
+
+
+@pytest.fixture(scope="module", params=[NLCADCModel, NLCIVIMModel, NLCTensorModel])
+def case(request):
+    if request.param is NLCTensorModel:
+        phantom = fibres(shape=(12, 12, 1), snr=100)
+        gtab = gradient_table(phantom.bvals, bvecs=phantom.bvecs)
+        data = phantom.data[phantom.labels > 0][:24]
+    else:
+        kind = "adc" if request.param is NLCADCModel else "ivim"
+        phantom = uniform(kind, voxels=24, snr=100)
+        gtab, data = trace_gradient_table(phantom.bvals), phantom.data
+    return (
+        request.param,
+        gtab,
+        data.reshape(4, 3, 2, -1),
+        phantom.sigma,
+        phantom.n_coils,
+    )
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_fit_masks_indexes_pickles_and_predicts(case, method):
+    kind, gtab, data, sigma, n_coils = case
+    data, mask = data.copy(), np.ones(data.shape[:-1])
+    data[0, 0, 0, 1], data[0, 1, 0], mask[3] = np.nan, 0, 0
+    model = kind(gtab, sigma, n_coils, fit_method=method, progress=False)
+
+    fit = pickle.loads(pickle.dumps(model.fit(data, mask=mask)))
+
+    assert isinstance(model, ReconstModel)
+    assert isinstance(fit, ReconstFit)
+    assert fit.shape == (4, 3, 2)
+    assert list(fit.status[0, :2, 0]) == [Status.BAD_DATA, Status.NO_SIGNAL]
+    for name in fit.names:
+        for values in (getattr(fit, name), fit.std[name], fit.residual):
+            assert np.isnan(values[0, :2, 0]).all()
+            assert (values[1:3] > 0).all()
+            assert not values[3].any()
+        assert getattr(fit[1, 2, 0], name) == getattr(fit, name)[1, 2, 0]
+        np.testing.assert_array_equal(fit[..., 1].std[name], fit.std[name][..., 1])
+    expected = fit.noise.expected_magnitude(fit.predict(gtab))
+    assert np.std((expected - data)[1:3]) < 1.1 * sigma
+    np.testing.assert_allclose(fit[1].predict(gtab, S0=2)[..., 0], 2)
+    assert len(fit.history) == (0 if method == "mle" else 104)
+
+
+def test_one_voxel_fits_as_it_does_in_a_volume(case):
+    kind, gtab, data, sigma, n_coils = case
+    model = kind(gtab, sigma, n_coils, fit_method="mle")
+    alone, together = model.fit(data[1, 1, 1]), model.fit(data)[1, 1, 1]
+    assert alone.shape == ()
+    np.testing.assert_allclose(alone.predict(), together.predict(), rtol=1e-3)
+
+
+def test_dipy_can_cross_validate(case):
+    kind, gtab, data, sigma, n_coils = case
+    folds = 2 if kind is NLCTensorModel else 3
+    predicted = kfold_xval(kind(gtab), data, folds, sigma, n_coils, fit_method="mle")
+    assert np.median(np.abs(predicted - data)) < 3 * sigma
+
+
+@settings(max_examples=8)
+@given(st.permutations(range(16)), st.integers(-6, 6))
+def test_scale_and_volume_order_are_immaterial(order, exponent):
+    phantom = abdomen(shape=(24, 24, 3), snr=60)
+    body, scale = phantom.labels > 0, 10.0**exponent
+    plain, changed = (
+        NLCIVIMModel(trace_gradient_table(bvals), fit_method="mle").fit(data, body)
+        for data, bvals in [
+            (phantom.data, phantom.bvals),
+            (scale * phantom.data[..., order], phantom.bvals[order]),
+        ]
+    )
+    assert changed.noise.sigma == pytest.approx(scale * plain.noise.sigma, rel=1e-4)
+    np.testing.assert_allclose(changed.S0_predicted, scale * plain.S0_predicted, 5e-3)
+    assert np.quantile(np.abs(changed.D - plain.D), 0.99) < 1e-6
+
+
+def test_the_seed_alone_decides_and_nothing_global_changes():
+    model = NLCIVIMModel(GTAB, IVIM.sigma, IVIM.n_coils, progress=False)
+    state = torch.get_rng_state()
+    first = model.fit(IVIM.data)
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode():
+            second = model.fit(IVIM.data)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    other = NLCIVIMModel(GTAB, IVIM.sigma, IVIM.n_coils, seed=1).fit(IVIM.data)
+    assert torch.equal(state, torch.get_rng_state())
+    np.testing.assert_array_equal(first.model_params, second.model_params)
+    assert not np.array_equal(first.history, other.history)
+
+
+def test_bounds_hold_and_are_flagged():
+    bounds = {"D": (0.5e-3, 1e-3)}
+    model = NLCIVIMModel(
+        GTAB, IVIM.sigma, 2, fit_method="mle", bounds=bounds, robust=False
+    )
+    fit = model.fit(IVIM.data)
+    assert fit.D.max() == pytest.approx(1e-3, rel=1e-4)
+    assert (fit.status[IVIM.truth["D"] > 1.3e-3] & Status.D_AT_BOUND).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"loss": "l1"}, "loss must be"),
+        ({"fit_method": "trr"}, "fit_method must be"),
+        ({"sigma": -1}, "sigma must be"),
+        ({"sigma": np.nan}, "sigma must be"),
+        ({"n_coils": 5000}, "n_coils must lie"),
+        ({"seed": -1}, "seed must be"),
+        ({"bounds": {"f": (0, 1)}}, "not 'f'"),
+        ({"bounds": {"D": (0.5, 3)}}, "in mm²/s"),
+        ({"bounds": {"D_star": (0, 0.1)}}, "0 < low"),
+    ],
+)
+def test_bad_options_are_refused(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        NLCIVIMModel(GTAB, **options)
+
+
+@pytest.mark.parametrize(
+    ("bvals", "cause"),
+    [
+        ([0, 0, 0], "All b-values are 0"),
+        ([0, 995, 1005], "ADC instead"),
+        ([800, 800], "two distinct"),
+        ([0, 0.1, 1], "ms/µm²"),
+        ([0, 1e8, 1e9], "s/m²"),
+        ([0, -5, 100], "not negative"),
+    ],
+)
+def test_bad_bvalues_are_refused(bvals, cause):
+    with pytest.raises(ValueError, match=cause):
+        NLCIVIMModel(trace_gradient_table(bvals))
+
+
+@pytest.mark.parametrize(
+    ("data", "mask", "cause"),
+    [
+        (IVIM.data[:, 1:], None, "9 volumes"),
+        (IVIM.data, np.ones(5), "mask has shape"),
+        (IVIM.data, np.zeros(24), "mask is empty"),
+    ],
+)
+def test_bad_data_is_refused(data, mask, cause):
+    with pytest.raises(ValueError, match=cause):
+        NLCIVIMModel(GTAB).fit(data, mask)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("value", [0, np.nan])
+def test_a_scan_of_bad_voxels_stops_nothing(method, value):
+    fit = NLCIVIMModel(GTAB, fit_method=method).fit(np.full((6, 6, 2, 10), value))
+    assert np.isnan(fit.D).all()
+    assert fit.status.all()
