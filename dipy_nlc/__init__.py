@@ -5,7 +5,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dipy_nlc import simulation, snr
+    import dipy_nlc.simulation as simulation
+    import dipy_nlc.snr as snr
     from dipy_nlc.noise.correction import correct_noise_floor
     from dipy_nlc.noise.estimate import estimate_noise
     from dipy_nlc.noise.result import NoiseEstimate

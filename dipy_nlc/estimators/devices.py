@@ -25,4 +25,4 @@ def choose_device(name: str) -> torch.device:
 
 def batch_voxels(device: torch.device, volumes: int) -> int:
     """Return how many voxels to fit at once."""
-    return max(256, 2 * chunk_elements(device) // max(volumes, 16))
+    return max(256, 4 * chunk_elements(device) // max(volumes, 16))

@@ -18,6 +18,7 @@ from dipy_nlc.physics.equation import SignalEquation
 # The counts are per parameter.
 _FIRST_DRAWS = (6, 2)
 _SECOND_DRAWS = (12, 12)
+_ELEMENTS_PER_VOXEL = 32
 _ENOUGH_DRAWS = 6.0  # effective
 
 Proposal = tuple[Gaussian, Tensor]  # with standard normal (draws, size, voxels or 1)
@@ -129,13 +130,26 @@ def posterior(
     careful : Tensor of bool, shape (voxels,)
         Which voxels deserve more draws if the first ones fit badly.
     """
-    draws, weights = weighted_draws(equation, voxels, prior, proposals, _FIRST_DRAWS)
-    moments = _moments(equation, draws, weights)
-    few = (weights * weights).sum((0, 1)) > 1 / _ENOUGH_DRAWS
-    index = (few & careful).nonzero()[:, 0]
-    if len(index):
-        laplace = proposals[1][index]
-        matched = _matched(draws.free[..., index], weights[..., index], laplace)
+    size = chunk_elements(careful.device) // _ELEMENTS_PER_VOXEL
+    firsts, shaky, guides = [], [], []
+    for start in range(0, len(voxels), size):
+        part = slice(start, start + size)
+        own = [proposal[part] for proposal in proposals]
+        draws, weights = weighted_draws(
+            equation, voxels[part], prior, own, _FIRST_DRAWS
+        )
+        firsts.append(_moments(equation, draws, weights))
+        few = (weights * weights).sum((0, 1)) > 1 / _ENOUGH_DRAWS
+        index = (few & careful[part]).nonzero()[:, 0]
+        shaky.append(start + index)
+        guides.append((draws.free[..., index], weights[..., index]))
+    moments = [torch.cat(parts, -1) for parts in zip(*firsts, strict=True)]
+    free, weights = (torch.cat(parts, -1) for parts in zip(*guides, strict=True))
+    indices = torch.cat(shaky)
+    for start in range(0, len(indices), size):
+        part = slice(start, start + size)
+        index, laplace = indices[part], proposals[1][indices[part]]
+        matched = _matched(free[..., part], weights[..., part], laplace)
         wider = (matched.widened(1.2), laplace.widened(1.2))
         again = weighted_draws(equation, voxels[index], prior, wider, _SECOND_DRAWS)
         for moment, better in zip(moments, _moments(equation, *again), strict=True):

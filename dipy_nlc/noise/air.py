@@ -45,13 +45,8 @@ class Air:
     smoothed: bool = False
 
 
-def read_region(
-    data: NDArray[Any], mask: Mask, bvals: Floats | None, n_coils: float | None = None
-) -> Air:
-    """Read the noise from a region that holds nothing else.
-
-    ``n_coils``, if given, is kept, and sigma then reproduces the region's floor.
-    """
+def read_region(data: NDArray[Any], mask: Mask, bvals: Floats | None) -> Air:
+    """Read the noise from a region that holds nothing else."""
     size = min(_MOST_VOXELS, _MOST_SAMPLES // data.shape[-1])
     index = sample(mask, size)
     values = data[index].astype(float)
@@ -61,10 +56,10 @@ def read_region(
     values = values[sound]
     # A spike would swamp the fourth moment.
     middle, high = np.quantile(values, [0.5, 0.95])
-    values = values[values.max(1) <= high + 4 * max(high - middle, _grey_level(values))]
+    values = values[values.max(1) <= high + 2 * max(high - middle, _grey_level(values))]
     ratio = None if bvals is None else _variance_ratio(values, bvals)
     single = values if ratio is None else values[:, ratio == 1]
-    sigma, n_coils = noise_law(single, n_coils)
+    sigma, n_coils = noise_law(single)
     return Air(
         mask, sigma, n_coils, ratio, _likeness(data, mask, index) > _SMOOTHED_ABOVE
     )
@@ -74,14 +69,13 @@ def _grey_level(values: Floats) -> float:
     return float(np.diff(np.unique(values)).min(initial=np.ptp(values)))
 
 
-def noise_law(values: Floats, n_coils: float | None = None) -> tuple[float, float]:
+def noise_law(values: Floats) -> tuple[float, float]:
     """Return sigma and N of pure-noise magnitudes, of shape (voxels, repeats)."""
     unit, grey_level = values.mean(), _grey_level(values)
     # Both libraries drop zeros, which only mean "under half a grey level".
     values = np.maximum(values, 0.3 * grey_level) / unit
-    if n_coils is None:
-        found = get_noise_distribution(values, method="moments")[1]
-        n_coils = float(np.clip(found, LEAST_COILS, MOST_COILS))
+    found = get_noise_distribution(values, method="moments")[1]
+    n_coils = float(np.clip(found, LEAST_COILS, MOST_COILS))
     sigma = values.mean() / floor_mean(n_coils)
     # piesno reads a quantile, which coarse grey levels would shift.
     if grey_level < 0.02 * unit:
@@ -150,9 +144,7 @@ def _darkest_plateau(series: Floats, candidates: Mask) -> Mask:
     return air
 
 
-def find_air(
-    data: NDArray[Any], bvals: Floats | None = None, n_coils: float | None = None
-) -> Air | None:
+def find_air(data: NDArray[Any], bvals: Floats | None = None) -> Air | None:
     """Find air that is neither zeroed nor ghosted, and read the noise from it.
 
     Parameters
@@ -161,8 +153,6 @@ def find_air(
         Magnitude images. In a large scan, only some evenly spaced slices are searched.
     bvals : ndarray, shape (volumes,), optional
         The b-values, in s/mm². Without them, air must be far darker than the object.
-    n_coils : float, optional
-        The coil count, if it is known.
 
     Returns
     -------
@@ -189,7 +179,7 @@ def find_air(
         return None
     mask = np.zeros(data.shape[:-1], bool)
     mask[searched] = air
-    return read_region(data, mask, bvals, n_coils)
+    return read_region(data, mask, bvals)
 
 
 def _is_air(series: Floats, air: Mask, candidates: Mask, bvals: Floats | None) -> bool:
@@ -202,10 +192,11 @@ def _is_air(series: Floats, air: Mask, candidates: Mask, bvals: Floats | None) -
     darkest = _surroundings(series[..., means.argmin()])[candidates]
     if np.quantile(darkest, 0.05) < 0.9 * level - values.std():
         return False
-    if means.min() < 0.75 * means.max():
+    image = series.mean(-1)[candidates]
+    decay = series[candidates][image >= np.quantile(image, 0.98)].mean(0)
+    if decay.min() < 0.75 * decay.max():
         return True
     # Flatness proves nothing in a series that does not decay.
-    image = series.mean(-1)[candidates]
     bright = image[image > 1.5 * level]
     if not bright.size:
         return False

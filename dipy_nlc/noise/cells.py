@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import chi2
 
 from dipy_nlc.noise.law import Floats, variance_at_mean
 from dipy_nlc.noise.voxels import Mask, lowest_b, sample, usable
@@ -178,7 +179,8 @@ class Cells:
         kept = basis[:, : min(needed, most)]
         leftover = np.eye(volumes) - kept @ kept.T
         residuals = values @ leftover
-        variance = (residuals**2).mean(1) + (1e-7 * signal) ** 2
+        sound = _without_corrupt(residuals, volumes - kept.shape[1])
+        variance = (residuals**2).mean(1, where=sound) + (1e-7 * signal) ** 2
         share = np.diag(leftover).clip(1e-9, 1)
         per_sample = variance.sum(1, keepdims=True) / share.sum()
         levels = _levels(values - residuals, per_sample * (1 - share))
@@ -207,6 +209,13 @@ class Cells:
         """Return each entry's deviance from an expected ``variance``."""
         ratio = self.variance / expected
         return self.freedom * np.maximum(ratio - 1 - np.log(ratio), 0)
+
+
+def _without_corrupt(residuals: Floats, freedom: int) -> Mask:
+    """Mark the voxels whose residuals hold no spike or dropout."""
+    energy = (residuals**2).sum(-1, keepdims=True)
+    limit = 1.3 * chi2.isf(1e-4, freedom) / chi2.median(freedom)
+    return energy <= limit * np.median(energy, axis=1, keepdims=True)
 
 
 def _levels(fitted: Floats, error_variance: Floats) -> Floats:

@@ -1,14 +1,12 @@
 """The user's own sigma and coil count."""
 
-import warnings
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dipy_nlc.noise.law import LEAST_COILS, MOST_COILS, Floats
 
-Given = tuple[float | Floats, Floats | None]
+Given = tuple[float | Floats | None, Floats | None]
 
 _TOO_HIGH, _TOO_LOW = 1.8, 0.4  # of what the data show
 
@@ -19,11 +17,15 @@ def check_values(name: str, value: Any) -> None:
     A map may be 0 or NaN in places, as maps made inside a mask are.
     """
     array = np.asarray(value)
-    if array.dtype.kind not in "fiu" or (array < 0).any() or np.isinf(array).any():
+    numeric = array.dtype.kind in "fiu"
+    if (
+        not numeric
+        or (array < 0).any()
+        or np.isinf(array).any()
+        or not (array > 0).any()
+    ):
         raise ValueError(f"{name} must be a positive number, or a map of them.")
     known = array[array > 0]
-    if not known.size:
-        raise ValueError(f"{name} must be a positive number, or a map of them.")
     if name == "n_coils" and (known.min() < LEAST_COILS or known.max() > MOST_COILS):
         raise ValueError(f"n_coils must lie between {LEAST_COILS} and {MOST_COILS:g}.")
 
@@ -33,6 +35,8 @@ def separate(name: str, value: Any, shape: tuple[int, ...]) -> Given:
 
     ``shape`` is the data's, volumes last.
     """
+    if value is None:
+        return None, None
     check_values(name, value)
     array = np.asarray(value, float if np.size(value) == 1 else np.float32)
     if array.size == 1:
@@ -64,8 +68,9 @@ def separate(name: str, value: Any, shape: tuple[int, ...]) -> Given:
     )
 
 
-def contradiction(claimed: float, shown: NDArray[Any]) -> str | None:
+def contradiction(sigma: float | Floats, shown: Floats) -> str | None:
     """Say how a sigma disagrees with all of those that the data show, if it does."""
+    claimed = np.median(sigma)
     if not len(shown) or _TOO_LOW * shown.min() <= claimed <= _TOO_HIGH * shown.max():
         return None
     nearest = shown[np.abs(np.log(shown / claimed)).argmin()]
@@ -73,9 +78,3 @@ def contradiction(claimed: float, shown: NDArray[Any]) -> str | None:
         f"contradicts the data: it says sigma is {claimed:.4g}, but the scan shows "
         f"about {nearest:.4g}. Is it on another intensity scale?"
     )
-
-
-def warn_if_contradicted(sigma: float | Floats, shown: NDArray[Any]) -> None:
-    """Warn of a user's sigma that the data contradict; it is used all the same."""
-    if message := contradiction(float(np.median(sigma)), shown):
-        warnings.warn(f"The given sigma {message} It is used as given.", stacklevel=4)

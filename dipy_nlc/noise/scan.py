@@ -14,7 +14,7 @@ _UNIFORM_WITHIN = 1.12
 
 
 def read_noise_scan(
-    scan: Any, shape: tuple[int, ...], n_coils: float | None
+    scan: Any, shape: tuple[int, ...]
 ) -> tuple[float | Floats, float, float]:
     """Return sigma, N and the median sigma of a noise-only scan.
 
@@ -41,8 +41,6 @@ def read_noise_scan(
         if high / low > _UNIFORM_WITHIN + chance:
             pattern = local
     index = sample(filled, 30_000)
-    sigma, n_coils = noise_law(
-        scan[index] / pattern[index][:, None].astype(float), n_coils
-    )
+    sigma, n_coils = noise_law(scan[index] / pattern[index][:, None].astype(float))
     mapped = pattern.shape == shape and np.ptp(pattern) > 0
     return sigma * pattern if mapped else sigma, n_coils, sigma

@@ -127,7 +127,6 @@ def fit_law(
     *,
     uniform: bool,
     scatter: bool,
-    sigma: Floats | None = None,
 ) -> Law:
     """Fit N, with one sigma or one per cell, and with one relative scatter or none."""
     signal_part = _scatter_part(cells)
@@ -135,17 +134,16 @@ def fit_law(
     weights = cells.freedom / cells.freedom.sum()
 
     def model(x: Floats) -> tuple[Floats, Floats]:
-        level = cells.spread if sigma is None else sigma
-        for _ in range(4 if sigma is None else 1):
+        level = cells.spread
+        for _ in range(4):
             noise = (
                 cells.relative_variance(level, np.exp(x[0])) * ratio
             ) @ cells.mixing
             expected = level[:, None] ** 2 * noise + x[1:].sum() * signal_part
             change = (cells.variance / expected) @ weights
-            if sigma is None:
-                change = np.full_like(change, change.mean()) if uniform else change
-                level = (np.median(level) if uniform else level) * change**0.5
-                expected = expected * change[:, None]
+            change = np.full_like(change, change.mean()) if uniform else change
+            level = (np.median(level) if uniform else level) * change**0.5
+            expected = expected * change[:, None]
         return expected, level
 
     def residuals(x: Floats) -> Floats:
@@ -168,15 +166,13 @@ def fit_law(
     )
 
 
-def _best_law(cells: Cells, ratio: Floats, sigma: Floats | None) -> Law:
+def _best_law(cells: Cells, ratio: Floats) -> Law:
     """Return the simplest law that fits as well as the fullest."""
-    full = fit_law(cells, ratio, uniform=False, scatter=True, sigma=sigma)
-    best, uniform = full, False
-    if sigma is None:
-        level = fit_law(cells, ratio, uniform=True, scatter=True)
-        if level.deviance - full.deviance < 2 * len(cells.variance) * full.dispersion:
-            best, uniform = level, True
-    still = fit_law(cells, ratio, uniform=uniform, scatter=False, sigma=sigma)
+    full = fit_law(cells, ratio, uniform=False, scatter=True)
+    level = fit_law(cells, ratio, uniform=True, scatter=True)
+    uniform = level.deviance - full.deviance < 2 * len(cells.variance) * full.dispersion
+    best = level if uniform else full
+    still = fit_law(cells, ratio, uniform=uniform, scatter=False)
     return still if still.deviance - best.deviance < _SIGNIFICANT**2 else best
 
 
@@ -194,9 +190,7 @@ def _dark_limit(values: Floats, sigma: Floats, ratio: Floats, n_coils: float) ->
     return n_coils
 
 
-def find_coils(
-    cells: Cells, values: Floats, ratio: Floats, sigma: Floats | None = None
-) -> float:
+def find_coils(cells: Cells, values: Floats, ratio: Floats) -> float:
     """Return the coil count that the tissue vouches for, and 1 in doubt.
 
     Parameters
@@ -206,8 +200,6 @@ def find_coils(
     values : ndarray, shape (cells, voxels, volumes)
     ratio : ndarray, shape (volumes,)
         Each volume's variance over a single acquisition's.
-    sigma : ndarray, shape (cells,), optional
-        Each cell's sigma, if it is known.
     """
     if not cells.complete or len(values) < _LEAST_CELLS:
         return 1.0
@@ -215,7 +207,7 @@ def find_coils(
     calm = split_variance(cells, first.n_coils, ratio).calm
     if calm.sum() < _LEAST_CELLS:
         return 1.0
-    law = _best_law(cells[calm], ratio, None if sigma is None else sigma[calm])
+    law = _best_law(cells[calm], ratio)
     if law.n_coils - _RICIAN_UP_TO < _SIGNIFICANT * law.log_error * law.n_coils:
         return 1.0
     # A sharp estimate stands; a vague one gives way to its lower limit.

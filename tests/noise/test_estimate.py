@@ -31,6 +31,13 @@ def test_air_gives_sigma_and_coils(n_coils):
     assert not phantom.labels[noise.air_mask].any()
 
 
+@pytest.mark.parametrize("shape", [(-1, 16), (48, 48, 3, 2, 16)])
+def test_air_is_found_in_arrays_of_any_shape(shape):
+    noise = estimate_noise(PHANTOM.data.reshape(shape), GTAB)
+    assert_found(noise, 50, 8)
+    assert not PHANTOM.labels.reshape(shape[:-1])[noise.air_mask].any()
+
+
 def test_ghosts_zeroed_borders_and_bad_voxels_are_avoided():
     ghost = 0.1 * np.roll(zeroed(PHANTOM), 24, axis=1)
     data = np.hypot(PHANTOM.data, ghost)
@@ -140,6 +147,9 @@ def test_contradictions_are_named(factor):
     scan = stats.chi.rvs(16, scale=50 * factor, size=(48, 48, 6), random_state=0)
     with pytest.warns(UserWarning, match="sigma contradicts the data"):
         estimate_noise(PHANTOM.data, GTAB, sigma=50 * factor, n_coils=8)
+    with pytest.warns(UserWarning, match="n_coils contradicts the data"):
+        noise = estimate_noise(PHANTOM.data, GTAB, n_coils=8 * factor)
+    assert noise.expected_magnitude(0.0) == pytest.approx(50 * floor_mean(8), rel=0.01)
     with pytest.raises(ValueError, match="noise scan contradicts the data"):
         estimate_noise(PHANTOM.data, GTAB, noise_scan=scan)
     with pytest.raises(ValueError, match="noise mask contradicts the data"):
