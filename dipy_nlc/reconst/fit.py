@@ -17,9 +17,9 @@ from dipy_nlc.reconst.status import PARAMETER_BITS, Status
 if TYPE_CHECKING:
     from dipy_nlc.reconst.model import NLCModel
 
-_UNITS = {"S0_predicted": "image units", "S0_hat": "image units"}
-_UNITS |= dict.fromkeys(["D", "D_star", "adc", "md"], "mm²/s")
-_UNITS |= dict.fromkeys(["perfusion_fraction", "fa"], "fraction")
+UNITS = {"S0_predicted": "image units", "S0_hat": "image units"}
+UNITS |= dict.fromkeys(["D", "D_star", "adc", "md"], "mm²/s")
+UNITS |= dict.fromkeys(["perfusion_fraction", "fa"], "fraction")
 
 
 def _rows(values: torch.Tensor, unit: NDArray[Any]) -> NDArray[Any]:
@@ -129,7 +129,7 @@ class NLCFit(ReconstFit):
     @property
     def units(self) -> dict[str, str]:
         """The unit of each map in ``names``."""
-        return {name: _UNITS[name] for name in self.names}
+        return {name: UNITS[name] for name in self.names}
 
     @property
     def std(self) -> dict[str, NDArray[np.float32]]:
