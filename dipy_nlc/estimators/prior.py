@@ -21,6 +21,7 @@ _BROAD_SHARE = 0.02
 _COMMON_SHARE = 0.1
 # In units of the broad Gaussian's width.
 _FIRST_WIDTH = 0.3
+_UNUSUAL_WIDTH = 1.5
 _LEAST_WIDTH = 0.1
 _LEAST_S0_WIDTH = 0.01
 
@@ -141,6 +142,11 @@ class TissuePrior(nn.Module):
         if count:
             table = torch.cat([self.table[:, :-1], self.unpack(self.table)[2]], dim=1)
             self.table.data = torch.cat([table, self._clusters(strays, count, voxels)])
+
+    def set_aside(self) -> None:
+        """Become broader than the broad Gaussian, for tissue known to be unusual."""
+        self.learned[:] = False
+        self._width = self._width * _UNUSUAL_WIDTH
 
     def favour_the_rare(self) -> None:
         """Raise small weights, lest noisy voxels of rare tissue pass for common."""

@@ -86,7 +86,7 @@ class Run:
                 pull[index] = pulls * scan.tissue[index][:, None]
         if watched:
             doubt = doubt_in_prior(pull, scan.tissue)
-            watched.learned[:] = False
+            watched.set_aside()
             for index, unit, estimate in self._estimates(doubt > 0, maps):
                 maps.blend(index, unit, estimate, doubt[index].astype(np.float32))
         return maps
