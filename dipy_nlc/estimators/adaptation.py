@@ -19,7 +19,7 @@ Chunk = tuple[Tensor, Tensor]  # the prior's features, and the draws' log weight
 
 
 @dataclass(frozen=True)
-class Evidence:
+class DrawnVoxels:
     """Draws of some voxels' free numbers, which give their evidence under any prior.
 
     Attributes
@@ -35,14 +35,14 @@ class Evidence:
     log_weights: Tensor
 
     @classmethod
-    def join(cls, parts: list["Evidence"]) -> "Evidence":
+    def join(cls, parts: list["DrawnVoxels"]) -> "DrawnVoxels":
         """Return the draws of several batches as one."""
         rows = [(part.free, part.brightness, part.log_weights) for part in parts]
         return cls(*(torch.cat(tensors, -1) for tensors in zip(*rows, strict=True)))
 
-    def __getitem__(self, index: Tensor | slice) -> "Evidence":
+    def __getitem__(self, index: Tensor | slice) -> "DrawnVoxels":
         tensors = (self.free, self.brightness, self.log_weights)
-        return Evidence(*(tensor[..., index] for tensor in tensors))
+        return DrawnVoxels(*(tensor[..., index] for tensor in tensors))
 
     def chunks(self, prior: TissuePrior) -> list[Chunk]:
         """Return cache-sized chunks, scaled so that the best draw's term is about 1."""
@@ -71,7 +71,7 @@ def _shares(coefficients: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor]:
     return terms.mul_(evidence.reciprocal()), evidence
 
 
-def find_strays(prior: TissuePrior, evidence: Evidence) -> tuple[Tensor, Tensor]:
+def find_strays(prior: TissuePrior, evidence: DrawnVoxels) -> tuple[Tensor, Tensor]:
     """Return which voxels the broad Gaussian explains, and their mean values."""
     coefficients, size = prior.coefficients(prior.table), evidence.free.shape[1]
     marks, means = [], []
@@ -83,7 +83,7 @@ def find_strays(prior: TissuePrior, evidence: Evidence) -> tuple[Tensor, Tensor]
     return torch.cat(marks), torch.cat(means, dim=1)
 
 
-def maximise_evidence(prior: TissuePrior, evidence: list[Evidence]) -> None:
+def maximise_evidence(prior: TissuePrior, evidence: list[DrawnVoxels]) -> None:
     """Move the prior's components to where they best explain the voxels."""
     chunks = [chunk for part in evidence for chunk in part.chunks(prior)]
     voxels = sum(log_weights.shape[1] for _, log_weights in chunks)

@@ -140,6 +140,7 @@ def posterior(
         )
         firsts.append(_moments(equation, draws, weights))
         few = (weights * weights).sum((0, 1)) > 1 / _ENOUGH_DRAWS
+        few |= ~prior.learned  # the network may have learned another prior
         index = (few & careful[part]).nonzero()[:, 0]
         shaky.append(start + index)
         guides.append((draws.free[..., index], weights[..., index]))

@@ -57,8 +57,8 @@ class TissuePrior(nn.Module):
     ----------
     table : Tensor, shape (components, 2 * parameters + 1)
         Each learned component's means, log widths and log weight.
-    learned : Tensor of bool, shape (parameters,)
-        The parameters that follow the learned Gaussians; the others stay broad.
+    learned : Tensor of bool
+        If false, the prior is the broad Gaussian alone.
     """
 
     learned: Tensor
@@ -73,7 +73,7 @@ class TissuePrior(nn.Module):
         self.register_buffer("_centre", equation.centre, persistent=False)
         self.register_buffer("_width", equation.width, persistent=False)
         self.register_buffer("_least", least, persistent=False)
-        self.register_buffer("learned", torch.ones(size, dtype=torch.bool))
+        self.register_buffer("learned", torch.tensor(True))
         self.table = nn.Parameter(least.new_zeros(_COMPONENTS, 2 * size + 1))
 
     def standardise(self, free: Tensor, brightness: Tensor) -> Tensor:
@@ -145,7 +145,7 @@ class TissuePrior(nn.Module):
 
     def set_aside(self) -> None:
         """Become broader than the broad Gaussian, for tissue known to be unusual."""
-        self.learned[:] = False
+        self.learned.fill_(False)
         self._width = self._width * _UNUSUAL_WIDTH
 
     def favour_the_rare(self) -> None:

@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dipy_nlc.estimators.adaptation import Evidence, find_strays, maximise_evidence
+from dipy_nlc.estimators.adaptation import DrawnVoxels, find_strays, maximise_evidence
 from dipy_nlc.estimators.autoencoder import Autoencoder
 from dipy_nlc.estimators.devices import batch_voxels
 from dipy_nlc.estimators.gaussian import Gaussian
@@ -44,11 +44,15 @@ class Variational(Autoencoder):
     def learn(self, voxels: Voxels, *, progress: bool) -> Tensor:
         """Train the network, and the prior if there are enough voxels to teach it."""
         if len(voxels) < LEAST_VOXELS_FOR_PRIOR:
-            self.prior.learned[:] = False
+            self.prior.learned.fill_(False)
         else:
-            some = voxels[:: 1 + len(voxels) // _PLACEMENT_VOXELS]
-            self.prior.place(self.weigh(some, None).fit, some.brightness)
+            self._place_prior(voxels)
         return super().learn(voxels, progress=progress)
+
+    def _place_prior(self, voxels: Voxels) -> None:
+        some = voxels[:: 1 + len(voxels) // _PLACEMENT_VOXELS]
+        self.prior.learned.fill_(True)
+        self.prior.place(self.weigh(some, None).fit, some.brightness)
 
     def _loss(self, voxels: Voxels, inputs: Tensor, normal: Tensor) -> Tensor:
         """Return the importance-weighted bound on the negative log-evidence."""
@@ -70,7 +74,7 @@ class Variational(Autoencoder):
 
     def _draws(
         self, batch: Weighed, index: Tensor, counts: tuple[int, int]
-    ) -> Evidence:
+    ) -> DrawnVoxels:
         """Return draws at random points, whose errors average out over voxels."""
         generator = torch.Generator().manual_seed(0)
         voxels, proposals = batch.voxels[index], []
@@ -82,7 +86,7 @@ class Variational(Autoencoder):
             half = sets.to(self.device)[..., index % _POINT_SETS]
             proposals.append((q, torch.cat([half, -half])))
         draws = draw(self.equation, voxels, proposals)
-        return Evidence(draws.free, voxels.brightness, draws.log_weights)
+        return DrawnVoxels(draws.free, voxels.brightness, draws.log_weights)
 
     def adapt(self, sample: Weighed) -> None:
         """Fit the prior to these voxels of one scan, from where training left it.
@@ -91,11 +95,15 @@ class Variational(Autoencoder):
         """
         count = len(sample.voxels)
         if count < LEAST_VOXELS_FOR_PRIOR:
-            self.prior.learned[0] = False  # so few do not show the typical brightness
+            self.prior.learned.fill_(False)  # too few to show that the prior suits them
             return
+        if not self.prior.learned:  # it was trained on too few
+            self._place_prior(sample.voxels)
         size = batch_voxels(self.device, len(sample.voxels.signals))
         parts = torch.arange(count, device=self.device).split(size)
-        evidence = Evidence.join([self._draws(sample, part, _DRAWS) for part in parts])
+        evidence = DrawnVoxels.join(
+            [self._draws(sample, part, _DRAWS) for part in parts]
+        )
         stray, places = find_strays(self.prior, evidence)
         self.prior.add_components(places, count)
         # The network knows little of rare tissue, which therefore needs more draws.

@@ -9,8 +9,9 @@ from dipy.denoise.noise_estimate import piesno
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from dipy_nlc.noise.law import LEAST_COILS, MOST_COILS, Floats, floor_mean
-from dipy_nlc.noise.voxels import Mask, sample, shells, usable
+from dipy_nlc.arrays import Floats, Mask, sample, usable
+from dipy_nlc.noise.law import LEAST_COILS, MOST_COILS, floor_mean
+from dipy_nlc.physics.protocol import shells
 
 _MOST_SEARCHED = 2**17  # voxels
 _MOST_VOXELS = 30_000  # piesno counts in 16 bits

@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from dipy_nlc.arrays import Mask
 from dipy_nlc.noise.law import floor_mean
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.noise.voxels import Mask, lowest_b
+from dipy_nlc.physics.protocol import lowest_b
 
 _CLEARLY, _PROBABLY = 4.0, 1.5  # standard errors above the floor
 _GHOST_LEVEL = 0.015  # of the brightest tissue

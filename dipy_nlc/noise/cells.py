@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import chi2
 
-from dipy_nlc.noise.law import Floats, variance_at_mean
-from dipy_nlc.noise.voxels import Mask, lowest_b, sample, usable
+from dipy_nlc.arrays import Floats, Mask, sample, usable
+from dipy_nlc.noise.law import variance_at_mean
+from dipy_nlc.physics.protocol import lowest_b
 
 _CELL_VOXELS = 100
 _MOST_SAMPLES = 2_000_000
@@ -194,10 +195,16 @@ class Cells:
             variance, self.mixing, self.freedom, levels, self.complete, self.voxels
         )
 
-    @property
-    def spread(self) -> Floats:
-        """Each cell's plain standard deviation."""
-        return np.sqrt(self.variance.sum(1) / self.mixing.sum())
+    def spread(self, ratio: Floats) -> Floats:
+        """Return each cell's plain standard deviation, as in a single acquisition."""
+        return np.sqrt(self.variance.sum(1) / (ratio @ self.mixing).sum())
+
+    def sigma_of(self, spread: Floats, n_coils: float | None, ratio: Floats) -> Floats:
+        """Return the sigma at which each cell's magnitudes have this ``spread``."""
+        sigma, weights = spread, self.freedom * ratio / (self.freedom @ ratio)
+        for _ in range(4):
+            sigma = spread / np.sqrt(self.relative_variance(sigma, n_coils) @ weights)
+        return sigma
 
     def relative_variance(self, sigma: Floats, n_coils: float | None) -> Floats:
         """Return (cells, volumes) variances over sigma²; they shrink near the floor."""

@@ -8,10 +8,10 @@ from dipy.core.gradients import GradientTable
 from dipy.denoise.localpca import mppca
 from numpy.typing import ArrayLike, NDArray
 
+from dipy_nlc.arrays import Mask, as_mask, as_series, batches
 from dipy_nlc.noise.estimate import estimate_noise
 from dipy_nlc.noise.law import floor_mean, power_at_mean
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.noise.voxels import Mask, as_mask, as_series, batches
 
 _BATCH_SAMPLES = 2**20
 _LEAST_SIGNAL = 0.05  # of the floor
@@ -85,8 +85,7 @@ def correct_noise_floor(
     inside = as_mask(mask, series.shape[:-1])
     if noise is None:
         noise = estimate_noise(series, gtab, sigma=sigma, n_coils=n_coils)
-    if np.shape(noise.base_sigma) not in ((), inside.shape):
-        raise ValueError("The noise estimate belongs to data of another shape.")
+    noise = noise.for_data(series.shape)
     if np.isnan(noise.base_sigma).any():
         raise ValueError("Nothing in this scan reveals its noise; give sigma.")
     corrected = np.nan_to_num(series.astype(np.float32), copy=False, posinf=0, neginf=0)

@@ -8,13 +8,13 @@ import numpy as np
 from dipy.core.gradients import GradientTable
 from numpy.typing import ArrayLike
 
+from dipy_nlc.arrays import Floats, as_mask, as_series
 from dipy_nlc.noise.body import above_floor
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.given import contradiction, separate
-from dipy_nlc.noise.law import Floats, coils_at_mean, floor_mean
+from dipy_nlc.noise.law import coils_at_mean, floor_mean
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.sources import from_air, from_noise_scan, from_tissue
-from dipy_nlc.noise.voxels import as_mask, as_series
 
 _COILS_AGREE_WITHIN = 1.6
 
@@ -62,11 +62,18 @@ def estimate_noise(
         If the noise scan or mask contradicts the data. A given value that does so
         is kept, with a warning.
     """
+    if gtab is not None and not isinstance(gtab, GradientTable):
+        raise ValueError(
+            "gtab must be a GradientTable; trace_gradient_table makes one."
+        )
     data = as_series(data, None if gtab is None else len(gtab.bvals))
     if gtab is None and data.ndim in (2, 3):
         data = data[..., None]
-    if noise_scan is not None and noise_mask is not None:
-        raise ValueError("Give a noise scan or a noise mask, not both.")
+    complete = sigma is not None and n_coils is not None
+    if (noise_scan is not None) + (noise_mask is not None) + complete > 1:
+        raise ValueError(
+            "Give only one of a noise scan, a noise mask, and sigma with n_coils."
+        )
     level, level_factors = separate("sigma", sigma, data.shape)
     coils, coil_factors = separate("n_coils", n_coils, data.shape)
     evidence = Evidence(
@@ -87,11 +94,18 @@ def estimate_noise(
             noise = _with_sigma(noise, level, evidence)
         elif coils is not None:
             noise = _with_coils(noise, coils)
-    if level_factors is not None or coil_factors is not None:
-        ones = np.ones(data.shape[-1])
-        factors = [ones if f is None else f for f in (level_factors, coil_factors)]
-        noise = replace(noise, variance_ratio=None, volume_factors=np.stack(factors))
-    return noise
+    noise = replace(noise, has_floor=noise.has_floor and not evidence.is_real_valued)
+    if level_factors is None and coil_factors is None:
+        return noise
+    # What is not given by volume keeps the floor, as averaging magnitudes does.
+    base, ones = float(np.median(noise.base_n_coils)), np.ones(data.shape[-1])
+    if level is None:
+        level_factors = floor_mean(base) / floor_mean(base * np.asarray(coil_factors))
+    elif coils is None and (evidence.air or noise.variance_ratio is not None):
+        means = floor_mean(base) / np.asarray(level_factors)
+        coil_factors = np.array([coils_at_mean(mean) / base for mean in means])
+    factors = [ones if f is None else f for f in (level_factors, coil_factors)]
+    return replace(noise, variance_ratio=None, volume_factors=np.stack(factors))
 
 
 def _best(
@@ -99,7 +113,7 @@ def _best(
 ) -> NoiseEstimate:
     if noise_scan is not None:
         return from_noise_scan(evidence, noise_scan)
-    if evidence.air is not None and evidence.has_floor:
+    if evidence.air is not None:
         return from_air(evidence, evidence.air)
     return from_tissue(evidence, None if n_coils is None else float(np.median(n_coils)))
 

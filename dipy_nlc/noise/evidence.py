@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dipy_nlc.arrays import Floats, Mask, sample, usable
 from dipy_nlc.noise.air import Air, find_air, is_flat, read_region
 from dipy_nlc.noise.cells import Cells, Patches, cut_boxes, cut_runs
-from dipy_nlc.noise.law import Floats, floor_mean
+from dipy_nlc.noise.law import floor_mean
 from dipy_nlc.noise.tissue import find_averaging
-from dipy_nlc.noise.voxels import Mask, sample, usable
 
 _QUICK_SAMPLES = 60_000
 _QUICK_VOXELS = 5000
 _LIST_WIDTH = 5  # of the window in which air is sought
 _LEAST_LIST = 1000
+_AIR_AGREES = 0.88
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,20 @@ class Evidence:
     @cached_property
     def air(self) -> Air | None:
         """The user's region or the air that was found, with its law."""
+        air = self._seeming_air
+        if air is None or air.smoothed or self.region is not None or not self.patches:
+            return air
+        # Dark tissue that hardly decays looks like air, but with too high a sigma.
+        ratio = (
+            np.ones(self.data.shape[-1])
+            if air.variance_ratio is None
+            else air.variance_ratio
+        )
+        in_tissue = self.cells.sigma_of(self.cells.spread(ratio), air.n_coils, ratio)
+        return air if np.quantile(in_tissue, 0.75) > _AIR_AGREES * air.sigma else None
+
+    @cached_property
+    def _seeming_air(self) -> Air | None:
         if self.region is not None:
             values = self.data[sample(self.region, _QUICK_VOXELS)].astype(float)
             values = values[usable(values)]
@@ -74,11 +89,12 @@ class Evidence:
         """Samples of the tissue, unless there are too few volumes to judge them."""
         if self.data.shape[-1] < 3:
             return None
-        floor = self.air.sigma * floor_mean(self.air.n_coils) if self.air else 0
+        air = self._seeming_air
+        floor = air.sigma * floor_mean(air.n_coils) if air else 0
         boxes = None
         if self.image is not None and self.bvals is not None:
             boxes = cut_boxes(self.image, self.bvals, float(floor))
-        return boxes or (None if self.air else cut_runs(self.data))
+        return boxes or (None if air else cut_runs(self.data))
 
     @cached_property
     def cells(self) -> Cells:
@@ -99,20 +115,29 @@ class Evidence:
     def _glimpse(self) -> Patches | None:
         return cut_runs(self.data, _QUICK_SAMPLES)
 
+    def _negative_shares(self) -> tuple[float, float]:
+        """Return the share of plainly negative samples, and of any in bright voxels."""
+        if self._glimpse is None:
+            return 0.0, 0.0
+        values = self._glimpse.values.reshape(-1, self.data.shape[-1])
+        peaks = np.abs(values).max(1)
+        bright = np.quantile(peaks, 0.95)
+        return (values < -1e-3 * bright).mean(), (
+            values[peaks >= 0.2 * bright] < 0
+        ).mean()
+
+    @property
+    def is_real_valued(self) -> bool:
+        """Whether more samples are negative than interpolating magnitudes explains."""
+        overall, in_tissue = self._negative_shares()
+        return bool(overall > 0.1 or in_tissue > 0.002)
+
     @property
     def has_floor(self) -> bool:
-        """Whether these are magnitudes, which only interpolation takes below 0."""
+        """Whether air shows a floor, or else nothing suggests that there is none."""
         if self.air is not None:
-            return bool(
-                (self.data[sample(self.air.mask, _QUICK_VOXELS)] < 0).mean() < 0.1
-            )
-        if self._glimpse is None:
             return True
-        values = self._glimpse.values.reshape(-1, self.data.shape[-1])
-        peaks = values.max(1)
-        bright = np.quantile(peaks, 0.95)
-        real_air = (values < -1e-3 * bright).mean() > 0.1
-        return not (real_air or (values[peaks >= 0.2 * bright] < 0).any())
+        return not (self.is_real_valued or self._negative_shares()[1])
 
     def sigmas_shown(self) -> Floats:
         """Return a low and a high reading of sigma from a quick look, or none."""

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dipy_nlc.noise.law import LEAST_COILS, MOST_COILS, Floats
+from dipy_nlc.arrays import Floats
+from dipy_nlc.noise.law import LEAST_COILS, MOST_COILS
 
 Given = tuple[float | Floats | None, Floats | None]
 

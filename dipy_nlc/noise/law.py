@@ -5,11 +5,11 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from scipy.special import poch
 
-Floats = NDArray[np.floating]
+from dipy_nlc.arrays import Floats
 
 LEAST_COILS, MOST_COILS = 0.05, 1000.0
 _COIL_STEP = 0.02  # in log N, between the tables that serve a map of N

@@ -7,9 +7,12 @@ from dipy.denoise.localpca import mppca
 from scipy import ndimage
 from scipy.interpolate import make_interp_spline
 
+from dipy_nlc.arrays import Floats
 from dipy_nlc.noise.cells import Cells, Patches
-from dipy_nlc.noise.law import Floats, floor_mean
+from dipy_nlc.noise.law import floor_mean
 from dipy_nlc.noise.tissue import split_variance
+
+UNIFORM_WITHIN = 1.12  # the ratio of sigmas below which a map is not worth its errors
 
 
 def _mppca_spread(patches: Patches, ratio: Floats) -> Floats:
@@ -35,15 +38,12 @@ def cell_sigmas(
     aside scatter that they do not. What is left of either only adds, so the lower
     counts.
     """
-    spread = cells.spread / np.sqrt(ratio @ cells.freedom / cells.freedom.sum())
+    spread = cells.spread(ratio)
     if patches.box is not None:
         found = np.maximum(_mppca_spread(patches, ratio), 1e-3 * spread)
         # MP-PCA reads a few percent low, so it prevails only where it differs.
         spread = np.where(found < 0.85 * spread, found / 0.95, spread)
-    sigma = spread
-    weights = cells.freedom * ratio / (cells.freedom @ ratio)
-    for _ in range(4):
-        sigma = spread / np.sqrt(cells.relative_variance(sigma, n_coils) @ weights)
+    sigma = cells.sigma_of(spread, n_coils, ratio)
     split = split_variance(cells, n_coils, ratio)
     scattered = ~split.calm
     cautious = split.sigma / (1 + np.minimum(split.relative_error, 0.5))

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dipy_nlc.arrays import Floats
 from dipy_nlc.noise.law import averaged_law, magnitude_mean
-
-Floats = NDArray[np.floating]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +84,17 @@ class NoiseEstimate:
             return np.asarray(signal)
         sigma, n_coils = self.single_acquisition()
         return sigma * magnitude_mean(signal / sigma, n_coils)
+
+    def for_data(self, shape: tuple[int, ...]) -> "NoiseEstimate":
+        """Return the estimate for data of this shape, or refuse if it does not fit."""
+        maps = {np.shape(self.base_sigma), np.shape(self.base_n_coils)} - {()}
+        factors = self.factors()
+        if maps - {shape[:-1]} or (
+            factors is not None and factors.shape[1] != shape[-1]
+        ):
+            raise ValueError("The noise estimate belongs to data of another shape.")
+        own_air = self.air_mask is None or self.air_mask.shape == shape[:-1]
+        return self if own_air else replace(self, air_mask=None)
 
     def __getitem__(self, index: Any) -> "NoiseEstimate":
         """Return the estimate for the voxels at a spatial index."""

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
+from dipy_nlc.arrays import Floats, as_series, sample, usable
 from dipy_nlc.noise.air import noise_law
-from dipy_nlc.noise.law import Floats
-from dipy_nlc.noise.voxels import as_series, sample, usable
+from dipy_nlc.noise.pattern import UNIFORM_WITHIN
 
 _SMOOTHING = (2.5, 2.5, 1.0)  # voxels
-_UNIFORM_WITHIN = 1.12
 
 
 def read_noise_scan(
@@ -38,7 +37,7 @@ def read_noise_scan(
         low, high = np.quantile(local[filled], [0.05, 0.95])
         # With few repeats, the smoothed noise itself varies this much.
         chance = 4 * scan[filled].std() / typical / np.sqrt(200 * scan.shape[-1])
-        if high / low > _UNIFORM_WITHIN + chance:
+        if high / low > UNIFORM_WITHIN + chance:
             pattern = local
     index = sample(filled, 30_000)
     sigma, n_coils = noise_law(scan[index] / pattern[index][:, None].astype(float))

@@ -5,18 +5,23 @@ from typing import Any
 
 import numpy as np
 
+from dipy_nlc.arrays import Floats
 from dipy_nlc.noise.air import Air
 from dipy_nlc.noise.cells import Patches
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.given import contradiction
-from dipy_nlc.noise.law import Floats
-from dipy_nlc.noise.pattern import cell_sigmas, extremes, smooth, to_voxels
+from dipy_nlc.noise.pattern import (
+    UNIFORM_WITHIN,
+    cell_sigmas,
+    extremes,
+    smooth,
+    to_voxels,
+)
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.scan import read_noise_scan
 from dipy_nlc.noise.sparse import model_spread
 from dipy_nlc.noise.tissue import find_coils
 
-_UNIFORM_WITHIN = 1.12
 _STEP_AT_SKIN = 1.4
 _LEAST_VOLUMES_FOR_PATTERN = 5
 
@@ -56,7 +61,7 @@ def from_air(evidence: Evidence, air: Air) -> NoiseEstimate:
     sigmas, trust = cell_sigmas(patches, evidence.cells, air.n_coils, _ratio(evidence))
     grid = smooth(patches, sigmas, trust)
     low, high = extremes(patches, grid, trust) / air.sigma
-    if high < _UNIFORM_WITHIN:
+    if high < UNIFORM_WITHIN:
         return noise
     n_coils = air.n_coils
     if low > max(_STEP_AT_SKIN, high / low) and n_coils > 1:
@@ -75,7 +80,9 @@ def from_tissue(evidence: Evidence, n_coils: float | None) -> NoiseEstimate:
     if patches is None:
         return NoiseEstimate(np.nan, 1.0, "none", has_floor=has_floor)
     cells, ratio = evidence.cells, _ratio(evidence)
-    if n_coils is None and has_floor:
+    if evidence.is_real_valued:
+        n_coils = None
+    elif n_coils is None and has_floor:
         n_coils = find_coils(cells, patches.values, ratio)
     sigmas, trust = cell_sigmas(patches, cells, n_coils, ratio)
     typical = float(np.quantile(sigmas, 0.5, weights=trust, method="inverted_cdf"))
@@ -91,6 +98,6 @@ def from_tissue(evidence: Evidence, n_coils: float | None) -> NoiseEstimate:
         return noise
     grid = smooth(patches, sigmas, trust)
     low, high = extremes(patches, grid, trust)
-    if high / low < _UNIFORM_WITHIN:
+    if high / low < UNIFORM_WITHIN:
         return noise
     return replace(noise, base_sigma=_map(evidence, patches, grid))

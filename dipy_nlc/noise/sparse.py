@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from scipy.stats import chi2
 
+from dipy_nlc.arrays import Floats
 from dipy_nlc.estimators.scoring import LIKELIHOOD, optimise
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.noise.law import Floats
 from dipy_nlc.physics.equation import SignalEquation
 from dipy_nlc.physics.isotropic import ADCEquation, IVIMEquation
 from dipy_nlc.physics.tensor import TensorEquation

@@ -12,9 +12,10 @@ import numpy as np
 from scipy.optimize import least_squares
 from scipy.stats import chi
 
+from dipy_nlc.arrays import Floats, Mask
 from dipy_nlc.noise.cells import Cells
-from dipy_nlc.noise.law import Floats, averaged_law
-from dipy_nlc.noise.voxels import Mask, shells
+from dipy_nlc.noise.law import averaged_law
+from dipy_nlc.physics.protocol import shells
 
 _COIL_RANGE = (0.3, 200.0)
 _SIGNIFICANT = 3.0  # standard errors
@@ -70,7 +71,7 @@ def _scatter_part(cells: Cells) -> Floats:
 
 def split_variance(cells: Cells, n_coils: float | None, ratio: Floats) -> Split:
     """Split each cell's variance, given N and each volume's variance ``ratio``."""
-    sigma = cells.spread
+    sigma = cells.spread(ratio)
     for _ in range(2):
         noise = (cells.relative_variance(sigma, n_coils) * ratio) @ cells.mixing
         split = _fit_parts(cells, noise, _scatter_part(cells))
@@ -130,11 +131,11 @@ def fit_law(
 ) -> Law:
     """Fit N, with one sigma or one per cell, and with one relative scatter or none."""
     signal_part = _scatter_part(cells)
-    signal_part *= np.median(cells.spread) ** 2 / signal_part.mean(0).sum()
+    signal_part *= np.median(cells.spread(ratio)) ** 2 / signal_part.mean(0).sum()
     weights = cells.freedom / cells.freedom.sum()
 
     def model(x: Floats) -> tuple[Floats, Floats]:
-        level = cells.spread
+        level = cells.spread(ratio)
         for _ in range(4):
             noise = (
                 cells.relative_variance(level, np.exp(x[0])) * ratio

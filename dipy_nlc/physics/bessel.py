@@ -72,7 +72,7 @@ class ScaledBessel:
         if self.order.requires_grad:
             return self._evaluate(z, with_ratio=False)[0]
         if z.requires_grad and torch.is_grad_enabled():
-            return _LogWithKnownSlope.apply(z, self)
+            return _LogWithKnownSlope.apply(z, self)[0]
         return self._in_chunks(z, with_ratio=False)[0]
 
     def log_and_ratio(self, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -123,14 +123,22 @@ class _LogWithKnownSlope(torch.autograd.Function):
     """log J, whose derivative, the ratio less one, comes with its value."""
 
     @staticmethod
-    def forward(ctx: Any, z: Tensor, bessel: ScaledBessel) -> Tensor:
-        log, ratio = bessel.log_and_ratio(z)
-        ctx.bessel = bessel
-        ctx.save_for_backward(z, ratio)
-        return log
+    def forward(z: Tensor, bessel: ScaledBessel) -> tuple[Tensor, Tensor]:
+        return bessel.log_and_ratio(z)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        z, ctx.bessel = inputs
+        ctx.save_for_backward(z, output[1])
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(
+        ctx: Any, gradient: Tensor | None, _: None
+    ) -> tuple[Tensor | None, None]:
+        if gradient is None:
+            return None, None
         z, ratio = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative will follow
             ratio = ctx.bessel.log_and_ratio(z)[1]

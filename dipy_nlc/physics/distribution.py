@@ -22,7 +22,13 @@ def as_tensors(*values: Tensor | float) -> list[Tensor]:
     dtype = reduce(torch.promote_types, floats or [torch.get_default_dtype()])
     dtype = torch.promote_types(dtype, torch.float32)
     device = next((value.device for value in given if not value.is_cpu), None)
-    return [torch.as_tensor(value, dtype=dtype, device=device) for value in values]
+    return [
+        # Filling on the device spares a copy to it, for which a GPU would wait.
+        torch.full((), value, dtype=dtype, device=device)
+        if isinstance(value, int | float)
+        else torch.as_tensor(value, dtype=dtype, device=device)
+        for value in values
+    ]
 
 
 def log_density(

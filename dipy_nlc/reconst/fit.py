@@ -1,6 +1,5 @@
 """The array-backed result that every model returns."""
 
-from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -9,9 +8,9 @@ from dipy.core.gradients import GradientTable
 from dipy.reconst.base import ReconstFit
 from numpy.typing import ArrayLike, NDArray
 
-from dipy_nlc.estimators.mle import Estimate
+from dipy_nlc.arrays import Mask
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.noise.voxels import Index, Mask
+from dipy_nlc.reconst.maps import Maps
 from dipy_nlc.reconst.status import PARAMETER_BITS, Status
 
 if TYPE_CHECKING:
@@ -20,65 +19,6 @@ if TYPE_CHECKING:
 UNITS = {"S0_predicted": "image units", "S0_hat": "image units"}
 UNITS |= dict.fromkeys(["D", "D_star", "adc", "md"], "mm²/s")
 UNITS |= dict.fromkeys(["perfusion_fraction", "fa"], "fraction")
-
-
-def _rows(values: torch.Tensor, unit: NDArray[Any]) -> NDArray[Any]:
-    """Return (parameters, voxels) with a row for each voxel, and S0 in image units."""
-    array = values.cpu().numpy()
-    return np.column_stack([array[0] * unit, *array[1:]])
-
-
-@dataclass(frozen=True)
-class Maps:
-    """The arrays behind a fit. ``params`` and ``std`` have one more, last, axis."""
-
-    params: NDArray[np.float32]
-    std: NDArray[np.float32]
-    status: NDArray[np.uint16]
-    residual: NDArray[np.float32]
-    mask: Mask
-
-    @classmethod
-    def blank(cls, mask: Mask, parameters: int, names: int) -> "Maps":
-        """Return maps that are NaN inside the mask, and 0 outside."""
-        residual = np.where(mask, np.float32("nan"), np.float32(0))
-        params, std = (residual[..., None].repeat(n, -1) for n in (parameters, names))
-        return cls(params, std, np.zeros(mask.shape, np.uint16), residual, mask)
-
-    def store(
-        self,
-        index: Index,
-        unit: NDArray[Any],
-        estimate: Estimate,
-        names: tuple[str, ...],
-    ) -> None:
-        """Enter a batch's results, whose S0 is in units of ``unit``."""
-        self.params[index] = _rows(estimate.params, unit)
-        self.std[index] = _rows(estimate.std, unit)
-        self.residual[index] = estimate.residual.cpu().numpy() * unit
-        marks = [estimate.scattered[None], estimate.corrupt[None]]
-        marks += [estimate.at_bound, estimate.undetermined]
-        bits = [Status.EXCESS_SCATTER, Status.OUTLIER]
-        bits += [PARAMETER_BITS[name][kind] for kind in (0, 1) for name in names]
-        self.status[index] |= np.array(bits, np.uint16) @ torch.cat(marks).cpu().numpy()
-
-    def blend(
-        self, index: Index, unit: NDArray[Any], estimate: Estimate, share: NDArray[Any]
-    ) -> None:
-        """Move stored results by ``share`` towards those under the broad prior."""
-        for target, values in (
-            (self.params, estimate.params),
-            (self.std, estimate.std),
-        ):
-            target[index] += share[:, None] * (_rows(values, unit) - target[index])
-        residual = estimate.residual.cpu().numpy() * unit
-        self.residual[index] += share * (residual - self.residual[index])
-        self.status[index] |= (share > 0.5) * np.uint16(Status.UNLIKE_SCAN)
-
-    def __getitem__(self, index: tuple[Any, ...]) -> "Maps":
-        arrays = [getattr(self, field.name) for field in fields(self)]
-        last = [(slice(None),) * (array.ndim - self.mask.ndim) for array in arrays]
-        return Maps(*(a[index + rest] for a, rest in zip(arrays, last, strict=True)))
 
 
 class NLCFit(ReconstFit):
@@ -92,7 +32,7 @@ class NLCFit(ReconstFit):
     model : NLCModel
         The model that made the fit.
     noise : NoiseEstimate
-        The noise that it assumed.
+        The scan's noise. The "rician" and "mse" losses use only its sigma.
     history : ndarray, shape (steps,)
         The network's training loss; empty for "mle".
     """
@@ -177,4 +117,9 @@ class NLCFit(ReconstFit):
             params[..., 0] = np.where(self.mask, S0, 0)
         equation = self.model.equation_for(self.model.gtab if gtab is None else gtab)
         rows = torch.from_numpy(params.reshape(-1, params.shape[-1]).T)
-        return equation.double().signal(rows).T.numpy().reshape(*self.shape, -1)
+        return (
+            equation.double()
+            .signal(rows)
+            .T.numpy()
+            .reshape(*self.shape, len(equation.bvals))
+        )

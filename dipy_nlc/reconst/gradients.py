@@ -4,7 +4,7 @@ import numpy as np
 from dipy.core.gradients import GradientTable, gradient_table
 from numpy.typing import ArrayLike
 
-from dipy_nlc.noise.voxels import shells
+from dipy_nlc.physics.protocol import shells
 
 _LARGEST_B_RANGE = (20, 1e6)  # s/mm²
 

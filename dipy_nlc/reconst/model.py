@@ -12,6 +12,7 @@ from dipy.core.gradients import GradientTable
 from dipy.reconst.base import ReconstModel
 from numpy.typing import ArrayLike, NDArray
 
+from dipy_nlc.arrays import as_mask, as_series
 from dipy_nlc.estimators import storage
 from dipy_nlc.estimators.autoencoder import Autoencoder
 from dipy_nlc.estimators.devices import choose_device
@@ -21,12 +22,11 @@ from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.noise.estimate import estimate_noise
 from dipy_nlc.noise.given import check_values
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.noise.voxels import as_mask, as_series
 from dipy_nlc.physics.equation import SignalEquation
 from dipy_nlc.reconst.fit import NLCFit
 from dipy_nlc.reconst.gradients import check_bvals
 from dipy_nlc.reconst.run import TRAINING_VOXELS, Run
-from dipy_nlc.reconst.scan import Scan
+from dipy_nlc.reconst.scan import PreparedScan
 from dipy_nlc.reconst.series_checks import check_series
 
 LOSSES = ("nlc", "rician", "mse")
@@ -130,7 +130,9 @@ class NLCModel(ReconstModel, Generic[Fit]):
         kind = Variational if method == "variational" else Autoencoder
         return kind(equation, groups, self.seed)
 
-    def _scan(self, data: ArrayLike, mask: Any, noise: NoiseEstimate | None) -> Scan:
+    def _scan(
+        self, data: ArrayLike, mask: Any, noise: NoiseEstimate | None
+    ) -> PreparedScan:
         series = as_series(data, len(self._groups))
         mask = as_mask(mask, series.shape[:-1])
         check_series(series, self.gtab)
@@ -142,12 +144,13 @@ class NLCModel(ReconstModel, Generic[Fit]):
         spare = series.shape[-1] > len(self.equation_for(self.gtab).centre)
         if noise.source == "tissue" and series.ndim < 3 and not spare:
             noise = replace(noise, base_sigma=np.nan, source="none")
-        if np.shape(noise.base_sigma) not in ((), mask.shape):
-            raise ValueError("The noise estimate belongs to data of another shape.")
+        noise = noise.for_data(series.shape)
         series, mask = np.atleast_2d(series), np.atleast_1d(mask)
-        return Scan(series, mask, noise, self.gtab.bvals, self._groups, self.loss)
+        return PreparedScan(
+            series, mask, noise, self.gtab.bvals, self._groups, self.loss
+        )
 
-    def _run(self, scan: Scan, estimator: MaximumLikelihood) -> Run:
+    def _run(self, scan: PreparedScan, estimator: MaximumLikelihood) -> Run:
         robust = self.robust and scan.noise_known and self.loss != "mse"
         estimator.to(choose_device(self.device))
         return Run(

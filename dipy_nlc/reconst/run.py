@@ -8,16 +8,16 @@ import torch
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
+from dipy_nlc.arrays import Index, Mask, batches
 from dipy_nlc.estimators.autoencoder import Autoencoder
 from dipy_nlc.estimators.devices import batch_voxels
 from dipy_nlc.estimators.mle import Estimate, MaximumLikelihood
 from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.estimators.scatter import Scatter, Weighed
 from dipy_nlc.estimators.variational import Variational
-from dipy_nlc.noise.voxels import Index, Mask, batches
 from dipy_nlc.reconst.findings import doubt_in_prior
-from dipy_nlc.reconst.fit import Maps
-from dipy_nlc.reconst.scan import Scan
+from dipy_nlc.reconst.maps import Maps
+from dipy_nlc.reconst.scan import PreparedScan
 
 TRAINING_VOXELS = 40_000
 _SCATTER_VOXELS = 3000
@@ -31,7 +31,7 @@ class Run:
 
     def __init__(
         self,
-        scan: Scan,
+        scan: PreparedScan,
         estimator: MaximumLikelihood,
         *,
         robust: bool,
@@ -97,7 +97,7 @@ class Run:
         if not isinstance(estimator, Variational) or not self._refine:
             return None
         is_image = self._scan.mask.ndim in (2, 3)
-        return estimator.prior if is_image and estimator.prior.learned.any() else None
+        return estimator.prior if is_image and estimator.prior.learned else None
 
     def _estimates(
         self, mask: Mask, maps: Maps

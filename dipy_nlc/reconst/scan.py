@@ -1,16 +1,18 @@
 """A scan's voxels, in the order and the units that the estimators take."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dipy_nlc.arrays import Index, Mask, sample
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.noise.body import above_floor
 from dipy_nlc.noise.law import MOST_COILS
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.noise.voxels import Index, Mask, lowest_b, sample
+from dipy_nlc.physics.protocol import lowest_b
 from dipy_nlc.reconst.status import Status
 
 # In units of a voxel's own signal. Beyond these, float32 no longer resolves the loss.
@@ -20,7 +22,7 @@ _NOMINAL_SIGMA = 1e-3
 _TYPICAL_VOXELS = 10_000
 
 
-class Scan:
+class PreparedScan:
     """Measurements with their mask and noise.
 
     Parameters
@@ -55,7 +57,8 @@ class Scan:
         tissue = self.tissue if self.tissue.any() else mask
         units = self._values(sample(tissue, _TYPICAL_VOXELS))[1]
         self._typical = np.median(units[units > 0]) if (units > 0).any() else 1.0
-        factors = noise.factors()
+        self._assumed = replace(noise, base_n_coils=1.0) if loss == "rician" else noise
+        factors = self._assumed.factors()
         self._factors = None if factors is None else factors[:, self._order, None]
 
     def _values(self, index: Index) -> tuple[NDArray[Any], NDArray[Any], Mask]:
@@ -91,7 +94,7 @@ class Scan:
         """Return sigma in the voxels' units, and N, or None for Gaussian noise."""
         if not self.noise_known:
             return np.full((1, len(unit)), _NOMINAL_SIGMA), None
-        noise = self.noise[index]
+        noise = self._assumed[index]
         sigma = (noise.base_sigma / unit)[None]
         if self.loss == "mse":
             return sigma, None
@@ -102,7 +105,7 @@ class Scan:
             n_coils = np.minimum(n_coils * self._factors[1], MOST_COILS)
         if not noise.has_floor:
             return sigma, None
-        return sigma, 1.0 if self.loss == "rician" else n_coils
+        return sigma, n_coils
 
     def tissue_sample(self, size: int) -> Voxels:
         """Return at most ``size`` voxels of tissue, or of the mask if it has none."""

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 from dipy.core.gradients import GradientTable
+from dipy.core.sphere import Sphere
 from dipy.reconst.dti import TensorFit, decompose_tensor, from_lower_triangular
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.physics.tensor import TensorEquation
-from dipy_nlc.reconst.fit import Maps, NLCFit
+from dipy_nlc.reconst.fit import NLCFit
+from dipy_nlc.reconst.maps import Maps
 from dipy_nlc.reconst.model import NLCModel
 
 
@@ -35,6 +37,21 @@ class NLCTensorFit(NLCFit, TensorFit):
             eigen[fitted] = np.column_stack([values, vectors.reshape(-1, 9)])
         self.model_params = eigen.reshape(*self.shape, 12)
         self.model_S0 = maps.params[..., 0]
+
+    def odf(self, sphere: Sphere) -> NDArray[np.float64]:
+        """Return DIPY's ODF, with 0 for no fit, as NaN crashes its peak finder."""
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return np.nan_to_num(super().odf(sphere))
+
+    def predict(
+        self,
+        gtab: GradientTable | None = None,
+        *,
+        S0: ArrayLike | None = None,
+        step: int | None = None,
+    ) -> NDArray[np.float64]:
+        """Predict noise-free signals; ``step``, from ``TensorFit``, has no effect."""
+        return super().predict(gtab, S0=S0)
 
 
 class NLCTensorModel(NLCModel[NLCTensorFit]):

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from dipy_nlc.noise.law import floor_mean
-from dipy_nlc.noise.voxels import shells
+from dipy_nlc.physics.protocol import shells
 from dipy_nlc.reconst.gradients import trace_gradient_table
 from dipy_nlc.report.maps import TITLES
 from dipy_nlc.report.sample import VoxelSample, diffusivity_name

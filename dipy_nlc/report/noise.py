@@ -8,8 +8,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from scipy import stats
 
+from dipy_nlc.arrays import sample
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.noise.voxels import lowest_b, sample
+from dipy_nlc.physics.protocol import lowest_b
 from dipy_nlc.report.curves import BLUE, GREY, ORANGE
 from dipy_nlc.report.slices import View, choose_slices
 

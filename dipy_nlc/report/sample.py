@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dipy_nlc.noise.voxels import sample
+from dipy_nlc.arrays import sample
 from dipy_nlc.reconst.status import Status
 
 SAMPLE_VOXELS = 5000

@@ -6,7 +6,7 @@ from scipy import ndimage, stats
 from dipy_nlc import NLCIVIMModel, estimate_noise, trace_gradient_table
 from dipy_nlc.noise.body import body_mask
 from dipy_nlc.noise.law import floor_mean
-from dipy_nlc.simulation import abdomen
+from dipy_nlc.simulation import abdomen, add_noise
 
 SMALL = {"shape": (48, 48, 6), "seed": 11}
 PHANTOM = abdomen(**SMALL)
@@ -115,10 +115,39 @@ def test_processing_keeps_the_floors_mean(process):
     assert np.median(mean) == pytest.approx(50 * floor_mean(8), rel=0.03)
 
 
-def test_real_valued_data_has_no_floor():
+@pytest.mark.parametrize("adc", [0, 1e-4])
+def test_dark_tissue_that_hardly_decays_is_not_air(adc):
+    signal = np.tile(1000 * np.exp(-PHANTOM.bvals * 1e-3), (36, 36, 3, 1))
+    signal[:12] = 70 * np.exp(-PHANTOM.bvals * adc)
+    noise = estimate_noise(add_noise(signal, 20, 1), GTAB)
+    assert noise.source == "tissue"
+    assert np.median(noise.floor) == pytest.approx(20 * 2**0.5, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["sigma", "n_coils"])
+def test_one_value_given_by_volume_keeps_the_floor(name):
+    data = abdomen(n_coils=1, averages=4, **SMALL).data
+    first = estimate_noise(data, GTAB)
+    second = estimate_noise(data, GTAB, **{name: getattr(first, name)})
+    np.testing.assert_allclose(second.sigma, first.sigma, rtol=1e-3)
+    np.testing.assert_allclose(second.n_coils, first.n_coils, rtol=1e-3)
+
+
+def test_an_estimate_serves_other_voxels_but_not_other_volumes():
+    data = abdomen(averages=4, **SMALL).data
+    noise = estimate_noise(data, GTAB)
+    assert NLCIVIMModel(GTAB, fit_method="mle").fit(
+        data[24, 24], noise=noise
+    ).shape == (6,)
+    with pytest.raises(ValueError, match="another shape"):
+        noise.for_data((48, 48, 6, 12))
+
+
+@pytest.mark.parametrize("given", [{}, {"n_coils": 1}, {"sigma": 50, "n_coils": 1}])
+def test_real_valued_data_has_no_floor(given):
     data = abdomen(snr=1e5, n_coils=1, **SMALL).data
     noise = estimate_noise(
-        data + np.random.default_rng(0).normal(0, 50, data.shape), GTAB
+        data + np.random.default_rng(0).normal(0, 50, data.shape), GTAB, **given
     )
     assert noise.floor == 0
     assert noise.sigma == pytest.approx(50, rel=0.03)

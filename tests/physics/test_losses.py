@@ -22,6 +22,13 @@ def test_value_and_gradient_match_scipy(size):
     np.testing.assert_allclose(predicted.grad, slope, atol=1e-8)
 
 
+def test_functional_gradients_agree():
+    predicted, loss = torch.tensor([0.5, 4.0], requires_grad=True), NLCLoss(1.0, 3)
+    loss(predicted, 2 * torch.ones(2)).backward()
+    found = torch.func.grad(loss)(predicted.detach(), 2 * torch.ones(2))
+    torch.testing.assert_close(found, predicted.grad)
+
+
 def test_rician_loss_is_the_mean_rician_log_likelihood():
     predicted, measured = torch.tensor([0.5, 4.0]), torch.tensor([1.0, 3.0])
     expected = -stats.rice.logpdf(measured, predicted / 0.5, scale=0.5).mean()

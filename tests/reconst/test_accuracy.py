@@ -3,7 +3,7 @@ import pytest
 from scipy import optimize, stats
 
 from dipy_nlc import NLCADCModel, NLCIVIMModel, Status, trace_gradient_table
-from dipy_nlc.simulation import TISSUES, abdomen, uniform
+from dipy_nlc.simulation import TISSUES, abdomen, add_noise, uniform
 
 NAMES = {"D": "D", "f": "perfusion_fraction", "D_star": "D_star"}
 BVALS = abdomen(shape=(2, 2, 1)).bvals
@@ -110,6 +110,30 @@ def test_good_data_outweigh_the_prior(body):
     np.testing.assert_allclose(
         fit.model_params, [50_000, 0.45, 0.015, 2.4e-3], rtol=5e-3
     )
+
+
+def test_a_trained_prior_is_not_forced_on_a_few_other_voxels(body):
+    phantom, trained, _ = body
+    signal = np.tile(800 * ivim(BVALS, 0.7e-3, 0.3, 0.05), (300, 1))
+    fit = trained.fit(add_noise(signal, phantom.sigma, phantom.n_coils))
+    assert fit.D.mean() == pytest.approx(0.7e-3, rel=0.08)
+
+
+def test_a_network_from_a_few_voxels_still_learns_a_large_scans_prior(body):
+    phantom, _, _ = body
+    inside = phantom.labels > 0
+    fit = model(phantom).train(phantom.data[inside][::60]).fit(phantom.data, inside)
+    assert rmse(fit.D[inside], phantom.truth["D"][inside]) < 0.11
+
+
+def test_rician_loss_keeps_the_floor_of_averaged_volumes():
+    phantom = abdomen(shape=(32, 32, 3), n_coils=1, averages=4)
+    gtab, inside = trace_gradient_table(BVALS), phantom.labels > 0
+    rician_fit, nlc_fit = (
+        NLCIVIMModel(gtab, loss=loss, fit_method="mle").fit(phantom.data, inside)
+        for loss in ("rician", "nlc")
+    )
+    assert rician_fit.D.mean() == pytest.approx(nlc_fit.D.mean(), rel=0.01)
 
 
 def test_a_trained_prior_does_not_shrink_a_difference_between_scans(body):

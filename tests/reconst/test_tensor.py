@@ -60,6 +60,14 @@ def test_dipy_finds_peaks():
     assert angle(peaks.peak_dirs[some][:, 0], some) < 6
 
 
+def test_an_unfitted_voxel_has_no_peaks():
+    data = PHANTOM.data[RING][:2].copy()
+    data[0] = 0
+    model = NLCTensorModel(GTAB, PHANTOM.sigma, PHANTOM.n_coils)
+    peaks = peaks_from_model(model, data, default_sphere, 0.5, 25, return_sh=False)
+    assert list(peaks.peak_values[:, 0] > 0) == [False, True]
+
+
 def test_data_without_directions_is_refused():
     with pytest.raises(ValueError, match="six independent directions"):
         NLCTensorModel(trace_gradient_table(PHANTOM.bvals))

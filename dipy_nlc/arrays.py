@@ -1,4 +1,4 @@
-"""Bounded access to the voxels of a scan, however large it is."""
+"""Checked and bounded access to the voxels of a scan, however large it is."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Floats = NDArray[np.floating]
 Mask = NDArray[np.bool_]
 Index = tuple[NDArray[np.intp], ...]
 
@@ -72,15 +73,3 @@ def usable(signals: NDArray[Any]) -> Mask:
     """Mark the voxels of (..., volumes) that are finite and not blanked."""
     varied = signals.max(-1) > signals.min(-1) if signals.shape[-1] > 1 else True
     return np.isfinite(signals).all(-1) & signals.any(-1) & varied
-
-
-def lowest_b(bvals: NDArray[np.floating]) -> Mask:
-    """Mark the volumes with the least diffusion weighting."""
-    return bvals <= bvals.min() + 0.02 * np.ptp(bvals)
-
-
-def shells(bvals: NDArray[np.floating]) -> NDArray[np.intp]:
-    """Rank the volumes by b, with one rank for values within 3% or 0.5 s/mm²."""
-    values, inverse = np.unique(bvals, return_inverse=True)
-    gaps = np.diff(values) > np.maximum(0.03 * values[1:], 0.5)
-    return np.concatenate([[0], np.cumsum(gaps)])[inverse]
