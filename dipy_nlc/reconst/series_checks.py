@@ -3,12 +3,15 @@
 import math
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from dipy.core.gradients import GradientTable
 from numpy.typing import ArrayLike, NDArray
 
 _Floats = NDArray[np.float64]
+_Flags = NDArray[np.bool_]
+_Numbers = NDArray[np.intp]
 
 _SAMPLE_VOXELS = 8192
 _ADC_VOXELS = 1000
@@ -16,8 +19,13 @@ _FEWEST_VOXELS = 20
 _UNWEIGHTED = 1.0  # s/mm²; Philips writes its b = 0 as 0.1 or less
 # Shares by which one "b = 0" volume is darker than another, over all tissue.
 _DOUBTFUL_DROP = 0.08
-_LARGEST_MOTION_DROP = 0.11
-_LARGEST_DRIFT = 0.20
+_MISLABELLED_DROP = 0.11
+_LOW_B = 20  # s/mm²; a table that keeps such values has not been rounded to 0
+_CLEAR_RISE = 1.2
+
+
+class SeriesWarning(UserWarning):
+    """Some volumes may bias the maps."""
 
 
 class SeriesError(ValueError):
@@ -25,22 +33,22 @@ class SeriesError(ValueError):
 
     Attributes
     ----------
-    template : str
-        The message, with ``{volumes}`` in place of the volumes' numbers.
     volumes : list of int
-        The volumes at fault, counted from 0.
+        The volumes at fault, counted from 0. They replace ``{volumes}`` in the message.
     """
 
     def __init__(self, template: str, volumes: Iterable[int]) -> None:
-        self.template, self.volumes = template, [int(index) for index in volumes]
-        super().__init__(self.template, self.volumes)
+        self._template, self.volumes = template, [int(index) for index in volumes]
+        super().__init__(template, self.volumes)
 
     def __str__(self) -> str:
-        return self.template.format(volumes=" ".join(map(str, self.volumes)))
+        return self._template.format(volumes=" ".join(map(str, self.volumes)))
 
 
-def check_series(data: ArrayLike, gtab: GradientTable) -> None:
-    """Refuse a series with derived images in it, or with low b-values written as 0.
+def check_series(
+    data: ArrayLike, gtab: GradientTable, *, numbers: ArrayLike | None = None
+) -> None:
+    """Refuse a series with blank or derived images in it, or with wrong b-values.
 
     The evidence is a bounded sample of bright voxels. A handful of voxels proves
     nothing, and always passes.
@@ -51,36 +59,105 @@ def check_series(data: ArrayLike, gtab: GradientTable) -> None:
         Magnitudes, in any intensity scale and volume order.
     gtab : GradientTable
         Only its b-values are used.
+    numbers : array_like of int, shape (volumes,), optional
+        What messages call the volumes, if some of a file's were left out.
 
     Raises
     ------
     SeriesError
         A ValueError that names the volumes and the way on.
+
+    Warns
+    -----
+    SeriesWarning
+        If the b = 0 volumes disagree for no evident reason.
     """
-    bvals = np.asarray(gtab.bvals, dtype=float)
-    tissue = _sample_tissue(np.asarray(data), bvals)
-    if len(tissue) >= _FEWEST_VOXELS:
-        _check_adc_map(tissue, bvals)
-        _check_unweighted_agree(tissue, bvals)
-        _check_trace_image(tissue, bvals)
-
-
-def _sample_tissue(data: NDArray[np.generic], bvals: _Floats) -> _Floats:
-    """Return bright voxels that are positive throughout, shape (voxels, volumes)."""
+    series, bvals = np.asarray(data), np.asarray(gtab.bvals, dtype=float)
+    if series.ndim < 2 or series.shape[-1] != bvals.size:
+        return
+    names = np.arange(bvals.size) if numbers is None else np.asarray(numbers)
+    sample = _sample_voxels(series)
+    if len(sample) < _FEWEST_VOXELS:
+        return
+    _check_blank(series, sample, names)
+    usable = _usable_volumes(sample)
+    sample, bvals, names = sample[:, usable], bvals[usable], names[usable]
+    sample = sample[np.all(sample > 0, axis=1)]
     weighted = bvals > _UNWEIGHTED
-    if data.ndim < 2 or data.shape[-1] != bvals.size or not weighted.any():
-        return np.empty((0, bvals.size))
-    count = math.prod(data.shape[:-1])
-    rng = np.random.default_rng(0)
-    chosen = rng.choice(count, min(count, _SAMPLE_VOXELS), replace=False)
-    sample = data[np.unravel_index(chosen, data.shape[:-1])].astype(float)
-    sample = sample[np.all(np.isfinite(sample) & (sample > 0), axis=1)]
-    if not len(sample):
-        return sample
+    if len(sample) < _FEWEST_VOXELS or not weighted.any():
+        return
     # The b = 0 volumes are on trial, so they have no say in what is tissue.
-    brightness = sample[:, weighted].mean(axis=1)
+    tissue = _brightest(sample, weighted)
+    if len(tissue) >= _FEWEST_VOXELS:
+        _check_adc_map(tissue, bvals, names)
+        _check_decay(sample, bvals, names)
+        _check_unweighted_agree(tissue, bvals, names)
+        _check_trace_image(tissue, bvals, names)
+
+
+def _sample_voxels(series: NDArray[Any]) -> _Floats:
+    """Return voxels outside any zeroed border, with 0 for each unusable value."""
+    filled = np.zeros(series.shape[:-1], bool)
+    for volume in np.linspace(0, series.shape[-1] - 1, 5).astype(int):
+        filled |= series[..., volume] > 0
+    places = np.flatnonzero(filled)
+    rng = np.random.default_rng(0)
+    chosen = rng.choice(places, min(places.size, _SAMPLE_VOXELS), replace=False)
+    sample = series[np.unravel_index(chosen, filled.shape)].astype(float)
+    sample = np.nan_to_num(sample, posinf=0, neginf=0).clip(0)
+    return sample[sample.any(axis=1)]
+
+
+def _usable_volumes(sample: _Floats) -> _Flags:
+    """Leave out volumes whose zeroed slices would leave too little tissue to judge."""
+    usable = np.ones(sample.shape[1], bool)
+    holes = _brightest(sample, usable) == 0
+    for volume in np.argsort(-holes.sum(axis=0))[: usable.size // 2]:
+        if np.mean(~holes[:, usable].any(axis=1)) >= 0.1:
+            break
+        usable[volume] = False
+    return usable
+
+
+def _brightest(sample: _Floats, volumes: _Flags) -> _Floats:
+    """Return the voxels that these volumes show as tissue."""
+    brightness = sample[:, volumes].mean(axis=1)
     dark, bright = np.percentile(brightness, [5, 98])
     return sample[brightness >= dark + 0.2 * (bright - dark)]
+
+
+def _check_blank(series: NDArray[Any], sample: _Floats, names: _Numbers) -> None:
+    """Find volumes without a single positive value."""
+    blank = [
+        names[volume]
+        for volume in np.flatnonzero(~sample.any(axis=0))
+        if not np.any(np.isfinite(series[..., volume]) & (series[..., volume] > 0))
+    ]
+    if blank:
+        raise SeriesError(
+            "The series is blank in volumes {volumes} (counted from 0). Leave them "
+            "out, in the commands with --exclude_volumes {volumes}.",
+            blank,
+        )
+
+
+def _check_decay(sample: _Floats, bvals: _Floats, names: _Numbers) -> None:
+    """Find signal that rises with b in most of the tissue."""
+    # Interleaved b = 0 volumes can hide a rise among the others.
+    for used in (np.ones(bvals.size, bool), bvals > _UNWEIGHTED):
+        if np.ptp(bvals[used]) < 100:
+            continue
+        # Choosing by all the compared volumes favours no slope in pure noise.
+        tissue = _brightest(sample, used)[:, used]
+        rise = -_log_linear(np.log(tissue), bvals[used])[1] * np.ptp(bvals[used])
+        beyond_chance = 0.5 + 2.2 / math.sqrt(rise.size)
+        if np.mean(rise > math.log(_CLEAR_RISE)) > max(0.7, beyond_chance):
+            raise SeriesError(
+                "The signal rises with b, up to volumes {volumes} (counted from 0), "
+                "though diffusion can only lower it. Give the b-values in the order "
+                "of the volumes, and check that all volumes have one intensity scale.",
+                names[bvals >= 0.95 * bvals.max()],
+            )
 
 
 def _log_linear(log_signal: _Floats, bvals: _Floats) -> tuple[_Floats, _Floats]:
@@ -95,7 +172,7 @@ def _spread(values: _Floats) -> float:
     return float(1.4826 * np.median(np.abs(values - np.median(values))))
 
 
-def _check_adc_map(tissue: _Floats, bvals: _Floats) -> None:
+def _check_adc_map(tissue: _Floats, bvals: _Floats, names: _Numbers) -> None:
     """Find a "b = 0" volume that follows the others' decay rate, not their S0."""
     log_signal = np.log(tissue[:_ADC_VOXELS])
     for volume in np.flatnonzero(bvals <= _UNWEIGHTED):
@@ -111,7 +188,7 @@ def _check_adc_map(tissue: _Floats, bvals: _Floats) -> None:
                 "Volume {volumes} (counted from 0) is labelled b = 0, but is an ADC "
                 "map computed from the others. Leave it out, in the commands with "
                 "--exclude_volumes {volumes}.",
-                [int(volume)],
+                [names[volume]],
             )
 
 
@@ -127,13 +204,14 @@ def _is_adc(log_suspect: _Floats, log_signal: _Floats, bvals: _Floats) -> bool:
     return _spread(log_suspect - np.log(adc[decays])) < margin * misfit_as_s0
 
 
-def _check_unweighted_agree(tissue: _Floats, bvals: _Floats) -> None:
-    """Find "b = 0" volumes that are darker than drift or motion makes them."""
+def _check_unweighted_agree(tissue: _Floats, bvals: _Floats, names: _Numbers) -> None:
+    """Stop if "b = 0" volumes are diffusion-weighted; warn if they merely differ."""
     zeros = np.flatnonzero(bvals <= _UNWEIGHTED)
     if zeros.size < 2:
         return
     shares = tissue[:, zeros] / tissue[:, zeros].mean(axis=1, keepdims=True)
-    levels = shares.mean(axis=0)
+    # Medians, so that a dropout in one slice does not darken its whole volume.
+    levels = np.median(shares, axis=0)
     brightest, darkest = levels.argmax(), levels.argmin()
     drop = 1 - levels[darkest] / levels[brightest]
     error = np.std(shares[:, brightest] - shares[:, darkest]) / math.sqrt(len(tissue))
@@ -141,29 +219,49 @@ def _check_unweighted_agree(tissue: _Floats, bvals: _Floats) -> None:
     if proven_drop < _DOUBTFUL_DROP:
         return
     darker = zeros[levels[brightest] - levels > 0.25 * np.ptp(levels)]
-    finding = (
-        "Of the volumes labelled b = 0, {volumes} (counted from 0) are up to "
-        f"{drop:.0%} darker than the brightest"
-    )
-    advice = (
-        "If low b-values were written as 0, give the true ones (DIPY's gradient_table "
-        "zeroes b <= 50; trace_gradient_table does not). Otherwise leave out the "
-        "faulty volumes, in the commands with --exclude_volumes."
-    )
-    spans_series = np.ptp(zeros) >= 0.8 * (bvals.size - 1)
-    drifts = spans_series and abs(np.corrcoef(zeros, levels)[0, 1]) > 0.9
-    if proven_drop > (_LARGEST_DRIFT if drifts else _LARGEST_MOTION_DROP):
+    if proven_drop > _MISLABELLED_DROP and _are_weighted(tissue, bvals, darker):
         raise SeriesError(
-            f"{finding}, more than drift or motion explains. {advice}", darker
+            "Of the volumes labelled b = 0, {volumes} (counted from 0) are up to "
+            f"{drop:.0%} darker than the brightest, and most so where the signal "
+            "decays fastest, as when low b-values are written as 0. Give the true "
+            "ones (DIPY's gradient_table zeroes b <= 50; trace_gradient_table does "
+            "not), or leave these volumes out, in the commands with "
+            "--exclude_volumes {volumes}.",
+            names[darker],
         )
+    # Of only two volumes, the darker is the likelier to be at fault.
+    usual = np.median(levels) if zeros.size > 2 else levels.max()
+    distances = np.abs(levels - usual)
+    odd = " ".join(map(str, names[zeros[distances > 0.6 * distances.max()]]))
     warnings.warn(
         f"The volumes labelled b = 0 differ in brightness by up to {drop:.0%}, which "
-        "biases the maps. Check for drift, motion and low b-values written as 0.",
+        "can bias the maps. Check for drift, motion and low b-values written as 0. "
+        f"Most unlike the rest: {odd} (counted from 0); to fit without, the commands "
+        f"take --exclude_volumes {odd}.",
+        SeriesWarning,
         stacklevel=4,
     )
 
 
-def _check_trace_image(tissue: _Floats, bvals: _Floats) -> None:
+def _are_weighted(tissue: _Floats, bvals: _Floats, darker: _Numbers) -> bool:
+    """Return whether several "b = 0" volumes darken in step with each voxel's decay."""
+    zeros = np.flatnonzero(bvals <= _UNWEIGHTED)
+    lowest = bvals[bvals > _UNWEIGHTED].min()
+    if darker.size < 2 or lowest <= _LOW_B:
+        return False
+    nearest = (bvals > _UNWEIGHTED) & (bvals <= 2 * lowest)
+    bright = tissue[:, np.setdiff1d(zeros, darker)].mean(axis=1)
+    drop = np.log(bright / tissue[:, darker].mean(axis=1))
+    # The mean of all b = 0 volumes shares no noise with a contrast between them.
+    decay = tissue[:, zeros].mean(axis=1) / tissue[:, nearest].mean(axis=1)
+    slow, _, fast = np.array_split(drop[np.argsort(decay)], 3)
+    step = float(np.median(fast) - np.median(slow))
+    error = 1.25 * math.hypot(_spread(slow), _spread(fast)) / math.sqrt(fast.size)
+    # Drift and a change of gain darken all tissues alike.
+    return step > max(3 * error, 0.2 * float(np.median(drop)))
+
+
+def _check_trace_image(tissue: _Floats, bvals: _Floats, names: _Numbers) -> None:
     """Find volumes that are the mean of their shell, without noise of their own."""
     order = np.argsort(bvals)
     order = order[bvals[order] > _UNWEIGHTED]
@@ -180,11 +278,11 @@ def _check_trace_image(tissue: _Floats, bvals: _Floats) -> None:
             "The series holds derived trace images, the mean of the directions at "
             "their b-value, as volumes {volumes} (counted from 0). Leave them out, in "
             "the commands with --exclude_volumes {volumes}.",
-            sorted(derived),
+            names[sorted(derived)],
         )
 
 
-def _mean_columns(values: _Floats) -> NDArray[np.bool_]:
+def _mean_columns(values: _Floats) -> _Flags:
     deviations = values - values.mean(axis=1, keepdims=True)
     misfit = np.median(np.abs(deviations), axis=0)
     suspects = misfit < 0.15 * np.median(misfit)

@@ -1,5 +1,6 @@
 """One subject's fit, from its files to its outputs."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from dipy_nlc import __version__
 from dipy_nlc.io.outputs import relative_name, set_aside, whole_outputs
 from dipy_nlc.io.paths import naming
 from dipy_nlc.io.sidecars import plain, read_sidecar, write_sidecar
+from dipy_nlc.reconst.series_checks import SeriesWarning
 from dipy_nlc.reconst.status import Status
 from dipy_nlc.report.page import write_report
 from dipy_nlc.report.quality import measure_quality
@@ -84,6 +86,8 @@ def run_fit(job: FitJob) -> list[str]:
         if "network" in job.files:
             model.load_network(job.files["network"])
         scan = load_scan(job.files, settings.scan, directional=settings.directional)
+        # The model would repeat them, but count only the volumes that are used.
+        warnings.simplefilter("ignore", SeriesWarning)
         data = scan.image.data
         with naming(job.files["dwi"]):
             if "out_network" in job.outputs and "network" not in job.files:

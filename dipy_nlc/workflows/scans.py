@@ -23,7 +23,7 @@ from dipy_nlc.io.paths import naming
 from dipy_nlc.noise.body import body_mask
 from dipy_nlc.noise.estimate import estimate_noise
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.reconst.series_checks import SeriesError, check_series
+from dipy_nlc.reconst.series_checks import check_series
 from dipy_nlc.workflows.base import logger
 from dipy_nlc.workflows.inputs import ScanOptions
 from dipy_nlc.workflows.protocol import Protocol, read_protocol
@@ -92,7 +92,9 @@ def load_scan(
     labels = load_labels(files["labels"], image) if "labels" in files else None
     gtab = protocol.gtab(directional=directional)
     if gtab is not None:
-        _check_volumes(image, gtab, protocol)
+        with naming(image.path):
+            # The user counts the file's volumes, the excluded ones too.
+            check_series(image.data, gtab, numbers=protocol.volumes)
     if "noise" in files:
         noise, doubts = load_noise(files["noise"], image, protocol.bvals)
         for doubt in doubts:
@@ -115,15 +117,6 @@ def load_scan(
         *(figures["sigma"], figures["n_coils"], noise.source),
     )
     return Scan(image, protocol, gtab, noise, mask, labels)
-
-
-def _check_volumes(image: Image, gtab: GradientTable, protocol: Protocol) -> None:
-    with naming(image.path):
-        try:
-            check_series(image.data, gtab)
-        except SeriesError as error:
-            # The user counts the file's volumes, the excluded ones too.
-            raise SeriesError(error.template, protocol.volumes[error.volumes]) from None
 
 
 def _estimate_noise(

@@ -81,3 +81,55 @@ def test_real_scans_pass_unless_they_are_faulty(real_data):
         if "volunteer" in path.name:
             found = faulty_volumes(data, np.where(bvals > 50, bvals, 0))
             assert set(np.flatnonzero(bvals == 50)) <= set(found)
+
+
+@pytest.fixture(scope="module")
+def body():
+    return abdomen(shape=(48, 48, 4), snr=40)
+
+
+@pytest.mark.parametrize("lowest", [10, 100])
+@pytest.mark.parametrize(("odd", "gain"), [([0], 1.2), ([2], 0.7), ([1, 3], 0.7)])
+def test_odd_unweighted_volumes_are_named_in_a_warning(body, odd, gain, lowest):
+    order = [0, 1, 0, 1, 0, *np.flatnonzero(body.bvals >= lowest)]
+    data = add_noise(body.data[..., order], np.min(body.sigma))
+    data[..., odd] *= gain
+    listed = " ".join(map(str, odd))
+    with pytest.warns(UserWarning, match=rf"--exclude_volumes {listed}\.$"):
+        assert faulty_volumes(data, body.bvals[order]) == []
+
+
+@pytest.mark.parametrize("value", [0, np.nan])
+def test_a_blank_volume_is_named(body, value):
+    data = body.data.copy()
+    data[..., [0, 12]] = value
+    assert faulty_volumes(data, body.bvals) == [0, 12]
+
+
+def test_zeroed_slices_and_borders_leave_the_checks_on(body):
+    data = np.pad(body.data, [(60, 60), (60, 60), (0, 0), (0, 0)])
+    for index in range(4):
+        data[:, :, index, 10 + index] = 0
+    data[:, :, 0, 1] *= 0.2
+    assert faulty_volumes(data, body.bvals) == []
+    zeroed = np.where(body.bvals > 50, body.bvals, 0)
+    assert {4, 5} <= set(faulty_volumes(data, zeroed))
+
+
+def test_reversed_b_values_stop_the_run_but_noise_does_not(body):
+    with pytest.raises(SeriesError, match="rises with b"):
+        check_series(body.data, trace_gradient_table(body.bvals[::-1]))
+    for bvals in (body.bvals, [0, 1000]):
+        for voxels in (1, 25, 100, 5000):
+            noise = add_noise(np.zeros((voxels, len(bvals))), 1)
+            assert faulty_volumes(noise, bvals) == []
+
+
+def test_a_warning_counts_the_volumes_of_the_file(fit, save, phantom):
+    order = [0, 0, 1, 0, *range(1, 16)]
+    data = phantom.data[..., order]
+    data[..., 3] *= 0.7
+    files = save("odd.nii.gz", data), save("odd.bval", phantom.bvals[order])
+    result = fit(*files, "--model", "adc", "--exclude_volumes", "0")
+    [doubt] = [text for text in result.json()["warnings"] if "brightness" in text]
+    assert doubt.endswith("--exclude_volumes 3.")
