@@ -17,6 +17,7 @@ _MOST_SEARCHED = 2**17  # voxels
 _MOST_VOXELS = 30_000  # piesno counts in 16 bits
 _MOST_SAMPLES = 500_000
 _LEAST_VOXELS = 60
+_BLANK_RUN = 13  # voxels
 _WINDOW = (5, 5, 1)
 _AVERAGED_BELOW = 0.72  # of the noisiest shell's variance
 _SMOOTHED_ABOVE = 0.3  # correlation; interpolation alone reaches less far
@@ -145,6 +146,16 @@ def _darkest_plateau(series: Floats, candidates: Mask) -> Mask:
     return air
 
 
+def _blanked(series: Floats) -> Mask:
+    """Mark voxels that were set to 0 in any volume; rounding leaves only lone zeros."""
+    zero = series == 0
+    blank = zero.all(-1) & (series.shape[-1] > 2)
+    for axis in (0, 1):
+        runs = ndimage.minimum_filter1d(zero, _BLANK_RUN, axis).any(-1)
+        blank |= ndimage.maximum_filter1d(runs, _BLANK_RUN, axis)
+    return blank
+
+
 def find_air(data: NDArray[Any], bvals: Floats | None = None) -> Air | None:
     """Find air that is neither zeroed nor ghosted, and read the noise from it.
 
@@ -167,11 +178,7 @@ def find_air(data: NDArray[Any], bvals: Floats | None = None) -> Air | None:
     series = data[searched].astype(float)
     filled = usable(series)
     series[~filled] = 0
-    blank = ~filled
-    if data.shape[-1] < 3:  # rounding alone leaves lone zeros
-        blank = ndimage.binary_opening(blank, np.ones((1, 4, 1))) | (
-            ndimage.binary_opening(blank, np.ones((4, 1, 1)))
-        )
+    blank = _blanked(series)
     candidates = filled & ~ndimage.binary_dilation(blank, np.ones((7, 7, 1)))
     if candidates.sum() < _LEAST_VOXELS:
         return None

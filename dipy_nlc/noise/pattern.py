@@ -55,8 +55,10 @@ def cell_sigmas(
     return sigma, np.where(scattered, 0.02, 1.0)
 
 
-def smooth(patches: Patches, sigma: Floats, trust: Floats) -> Floats:
-    """Return a smooth sigma on the patches' whole grid."""
+def smooth(
+    patches: Patches, sigma: Floats, trust: Floats
+) -> tuple[Floats, float, float]:
+    """Return a smooth sigma on the patches' whole grid, and a low and a high value."""
     assert patches.filled is not None
     nearest = ndimage.distance_transform_edt(
         ~patches.filled, return_distances=False, return_indices=True
@@ -67,17 +69,20 @@ def smooth(patches: Patches, sigma: Floats, trust: Floats) -> Floats:
     # Edges and vessels give lone high readings.
     usual = ndimage.median_filter(log_sigma, 3, mode="nearest")
     log_sigma = np.clip(log_sigma, usual - 0.1, usual + 0.1)
-    total, weight = (
-        ndimage.gaussian_filter(image, 0.9, mode="nearest")
-        for image in (log_sigma * (weights + 1e-6), weights + 1e-6)
-    )
-    return np.exp(total / weight)
+    weights += 1e-6
 
+    def blur(image: Floats) -> Floats:
+        total, weight = (
+            ndimage.gaussian_filter(x, 0.9, mode="nearest")
+            for x in (image * weights, weights)
+        )
+        return total / weight
 
-def extremes(patches: Patches, grid: Floats, trust: Floats) -> Floats:
-    """Return a low and a high sigma of the grid, where it can be trusted."""
-    values = grid[patches.filled]
-    return np.quantile(values, [0.05, 0.95], weights=trust, method="inverted_cdf")
+    blurred = blur(log_sigma)
+    values = np.exp(blurred[patches.filled])
+    low, high = np.quantile(values, [0.05, 0.95], weights=trust, method="inverted_cdf")
+    # Blurring flattens a peak and lifts its flanks; blurring the rest restores them.
+    return np.exp(blurred + blur(log_sigma - blurred)), low, high
 
 
 def to_voxels(

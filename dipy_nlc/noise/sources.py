@@ -10,13 +10,7 @@ from dipy_nlc.noise.air import Air
 from dipy_nlc.noise.cells import Patches
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.given import contradiction
-from dipy_nlc.noise.pattern import (
-    UNIFORM_WITHIN,
-    cell_sigmas,
-    extremes,
-    smooth,
-    to_voxels,
-)
+from dipy_nlc.noise.pattern import UNIFORM_WITHIN, cell_sigmas, smooth, to_voxels
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.scan import read_noise_scan
 from dipy_nlc.noise.sparse import model_spread
@@ -59,8 +53,8 @@ def from_air(evidence: Evidence, air: Air) -> NoiseEstimate:
     if (patches := evidence.patches) is None:
         return noise
     sigmas, trust = cell_sigmas(patches, evidence.cells, air.n_coils, _ratio(evidence))
-    grid = smooth(patches, sigmas, trust)
-    low, high = extremes(patches, grid, trust) / air.sigma
+    grid, low, high = smooth(patches, sigmas, trust)
+    low, high = low / air.sigma, high / air.sigma
     if high < UNIFORM_WITHIN:
         return noise
     n_coils = air.n_coils
@@ -96,8 +90,7 @@ def from_tissue(evidence: Evidence, n_coils: float | None) -> NoiseEstimate:
     )
     if patches.box is None or len(ratio) < _LEAST_VOLUMES_FOR_PATTERN:
         return noise
-    grid = smooth(patches, sigmas, trust)
-    low, high = extremes(patches, grid, trust)
+    grid, low, high = smooth(patches, sigmas, trust)
     if high / low < UNIFORM_WITHIN:
         return noise
     return replace(noise, base_sigma=_map(evidence, patches, grid))

@@ -10,6 +10,7 @@ from torch import Tensor
 from dipy_nlc.physics.equation import SignalEquation, column, decay
 
 _UNIT = 1e-3  # mm²/s
+_LARGEST_MD = 0.005  # mm²/s; a signal at the floor sets no limit of its own
 _LEAST, _MOST = 1e-6, 1e-2  # mm²/s, for the squared diagonal of the Cholesky factor
 _VAGUE_DIFFUSIVITY = 1.5e-3
 
@@ -62,7 +63,9 @@ class TensorEquation(SignalEquation):
         least = _LEAST / 100
         rows = [a * a + least, a * b, b * b + c * c + least, a * d, b * d + c * e]
         last = d * d + e * e + f * f + least
-        return torch.stack([decay(free[..., 0, :]), *rows, last], dim=-2)
+        shrink = (3 * _LARGEST_MD / (rows[0] + rows[2] + last)).clamp_max(1)
+        entries = [shrink * row for row in (*rows, last)]
+        return torch.stack([decay(free[..., 0, :]), *entries], dim=-2)
 
     def signal(self, params: Tensor) -> Tensor:
         """Return the noise-free signals."""
@@ -121,15 +124,15 @@ class TensorEquation(SignalEquation):
         return torch.stack([S0, md, fa], dim=-2)
 
     def at_bound(self, params: Tensor) -> Tensor:
-        """Mark the anisotropy where the tensor is all but singular."""
+        """Mark the largest MD, and the FA of a tensor that is all but singular."""
         _, xx, xy, yy, xz, yz, zz = params
         minors = xx * yy - xy**2 + xx * zz - xz**2 + yy * zz - yz**2
         determinant = (
             zz * (xx * yy - xy**2) + 2 * xy * xz * yz - xx * yz**2 - yy * xz**2
         )
         singular = determinant < 5 * _LEAST * minors
-        never = torch.zeros_like(singular)
-        return torch.stack([never, never, singular])
+        largest = xx + yy + zz > 0.995 * 3 * _LARGEST_MD
+        return torch.stack([torch.zeros_like(singular), largest, singular])
 
     def undetermined(self, params: Tensor, std: Tensor) -> Tensor:
         """Mark values that are about as uncertain as with no data."""

@@ -57,8 +57,9 @@ class NLCTensorFit(NLCFit, TensorFit):
 class NLCTensorModel(NLCModel[NLCTensorFit]):
     """A positive-definite diffusion tensor, with the parameters of ``NLCModel``.
 
-    It needs six independent directions, and takes no ``bounds``. The tensor is in the
-    frame of ``gtab.bvecs``, and ``fit_method`` is "mle" by default.
+    It needs six independent directions, and takes no ``bounds``: the mean diffusivity
+    is at most 0.005 mm²/s. The tensor is in the frame of ``gtab.bvecs``, and
+    ``fit_method`` is "mle" by default.
     """
 
     equation_type = TensorEquation

@@ -45,6 +45,13 @@ def test_ghosts_zeroed_borders_and_bad_voxels_are_avoided():
     assert_found(estimate_noise(data, GTAB), 50, 8, 0.03)
 
 
+@pytest.mark.parametrize("lost", [np.s_[:, :, 0, 12], np.s_[:2, :, :, 5:9]])
+def test_a_slice_or_border_lost_in_some_volumes_is_avoided(lost):
+    data = PHANTOM.data.copy()
+    data[lost] = 0
+    assert_found(estimate_noise(data, GTAB), 50, 8)
+
+
 @pytest.mark.parametrize("sigma", [1, 2.5])
 def test_few_grey_levels(sigma):
     data = np.rint(abdomen(n_coils=1, **SMALL).data * sigma / 50).astype(np.uint8)

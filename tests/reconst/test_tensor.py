@@ -60,6 +60,13 @@ def test_dipy_finds_peaks():
     assert angle(peaks.peak_dirs[some][:, 0], some) < 6
 
 
+def test_signal_at_the_floor_gives_a_bounded_and_flagged_diffusivity():
+    signal = np.where(PHANTOM.bvals == 0, 1000.0, 150)
+    fit = NLCTensorModel(GTAB, 50, 8).fit(signal)
+    assert 0.003 < fit.md < 0.00501
+    assert fit.flagged("md")
+
+
 def test_an_unfitted_voxel_has_no_peaks():
     data = PHANTOM.data[RING][:2].copy()
     data[0] = 0
