@@ -20,6 +20,7 @@ TITLES = {
     "md": "MD",
     "fa": "FA",
 }
+_FRACTIONS = ("fa", "perfusion_fraction")
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Panel:
     values: NDArray[Any]
     unit: str
     cmap: str
+    ceiling: float = np.inf
 
 
 def plot_fit(
@@ -64,7 +66,9 @@ def plot_fit(
         if unit == "mm²/s":
             values, unit = 1e3 * values, "10⁻³ mm²/s"
         cmap = "magma" if std else "gray" if title == "S0" else "viridis"
-        panels.append(Panel(f"SD of {title}" if std else title, values, unit, cmap))
+        ceiling = 1.0 if name in _FRACTIONS and not std else np.inf
+        title = f"SD of {title}" if std else title
+        panels.append(Panel(title, values, unit, cmap, ceiling))
     return draw_panels(panels, np.asarray(fit.mask), slices, affine)
 
 
@@ -93,7 +97,7 @@ def draw_panels(
     grid = figure.subplots(len(rows), len(panels), squeeze=False, gridspec_kw=margins)
     for column, panel in zip(grid.T, panels, strict=True):
         values = np.where(mask, np.atleast_3d(panel.values), np.nan)
-        top = _top_of_scale(values[mask])
+        top = min(_top_of_scale(values[mask]), panel.ceiling)
         for axes, index in zip(column, rows, strict=True):
             image = view.show(axes, values, index, panel.cmap, vmin=0, vmax=top)
         column[0].set_title(panel.title)
@@ -102,7 +106,7 @@ def draw_panels(
             cax=column[-1].inset_axes((0.04, -0.2 / height, 0.92, 0.11 / height)),
             orientation="horizontal",
             label=panel.unit,
-            extend="max",
+            extend="max" if top < panel.ceiling else "neither",
         ).ax.locator_params(nbins=4)
     for axes, index in zip(grid[:, 0], rows, strict=True):
         axes.set_ylabel(f"slice {index}")

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,45 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import ArrayLike, NDArray
 
+from dipy_nlc.report.slices import View
 from dipy_nlc.snr import Measurement, agreement, find_object
 
 SIGNAL_COLOUR, AIR_COLOUR = "#E69F00", "#56B4E9"
 MOST_LISTED_REGIONS = 16
 
 
+@dataclass(frozen=True)
+class _Slice:
+    """One slice across any axis, turned as the figures of a fit are."""
+
+    axes: tuple[int, ...]
+    index: int
+    view: View
+
+    @classmethod
+    def fullest(
+        cls, labels: NDArray[Any], affine: NDArray[np.float64] | None
+    ) -> "_Slice":
+        across = labels.shape.index(1) if 1 in labels.shape else 2
+        axes = (*(axis for axis in range(3) if axis != across), across)
+        sizes = np.count_nonzero(labels.transpose(axes), axis=(0, 1))
+        view = View.of(None if affine is None else affine[:, [*axes, 3]], None)
+        return cls(axes, int(sizes.argmax()), view)
+
+    @property
+    def aspect(self) -> float:
+        return self.view.aspect
+
+    def cut(self, volume: NDArray[Any]) -> NDArray[Any]:
+        """Return the plane, with axes that run rightwards and upwards."""
+        return self.view.cut(volume.transpose(self.axes), self.index).T
+
+
 def plot_measurement(
-    result: Measurement, averages: Mapping[int, float] | None = None
+    result: Measurement,
+    averages: Mapping[int, float] | None = None,
+    *,
+    affine: NDArray[np.float64] | None = None,
 ) -> Figure:
     """Draw the regions, the SNR maps and the numbers of one measurement.
 
@@ -27,16 +59,18 @@ def plot_measurement(
         From `dipy_nlc.snr.measure`.
     averages : mapping of int to float, optional
         From `dipy_nlc.snr.against_averages`, for one more panel.
+    affine : ndarray, shape (4, 4), optional
+        The scan's, for true proportions and the radiological orientation.
 
     Returns
     -------
     matplotlib.figure.Figure
         The slice that holds most of the signal regions.
     """
-    view = _fullest_slice(result.labels)
+    view = _Slice.fullest(result.labels, affine)
     views = [view]
-    if result.air.any() and not result.air[view].any():
-        views.append(_fullest_slice(result.air))
+    if result.air.any() and not view.cut(result.air).any():
+        views.append(_Slice.fullest(result.air, affine))
     columns = len(views) + len(result.maps) + bool(averages)
     width = max(3.4 * columns, 6.8)
     lines = _summary(result, int(12 * width))
@@ -49,10 +83,14 @@ def plot_measurement(
         _draw_regions(next(axes), result, shown_slice)
     if result.maps:
         inside = find_object(result.image) | (result.labels > 0)
-        tops = [_upper(values[view][inside[view]]) for values in result.maps.values()]
+        tops = [
+            _upper(view.cut(values)[view.cut(inside)])
+            for values in result.maps.values()
+        ]
         for method, values in result.maps.items():
             ax = next(axes)
-            shown = draw_map(ax, values[view], _title(method), 0, 1.2 * min(tops))
+            shown = draw_map(ax, view.cut(values), _title(method), 0, 1.2 * min(tops))
+            ax.set_aspect(view.aspect)
         top.colorbar(shown, ax=ax, shrink=0.7).ax.set_title("SNR", size=10)
     if averages:
         _draw_averages(next(axes), averages)
@@ -61,7 +99,10 @@ def plot_measurement(
 
 
 def plot_g_factors(
-    reference: Measurement, g_maps: Mapping[float, NDArray[np.float64]]
+    reference: Measurement,
+    g_maps: Mapping[float, NDArray[np.float64]],
+    *,
+    affine: NDArray[np.float64] | None = None,
 ) -> Figure:
     """Draw the regions, and a g-factor map for each acceleration.
 
@@ -71,6 +112,8 @@ def plot_g_factors(
         The unaccelerated measurement.
     g_maps : mapping of float to ndarray, shape (x, y, z)
         Maps by acceleration.
+    affine : ndarray, shape (4, 4), optional
+        The scan's, for true proportions and the radiological orientation.
 
     Returns
     -------
@@ -79,11 +122,12 @@ def plot_g_factors(
     """
     figure = Figure(figsize=(3.4 * (1 + len(g_maps)), 3.6), layout="constrained")
     axes = figure.subplots(1, 1 + len(g_maps))
-    view = _fullest_slice(reference.labels)
+    view = _Slice.fullest(reference.labels, affine)
     _draw_regions(axes[0], reference, view)
     for ax, (acceleration, values) in zip(axes[1:], g_maps.items(), strict=True):
-        top = max(_upper(values[view]), 1.5)
-        shown = draw_map(ax, values[view], f"g at R = {acceleration:g}", 0.8, top)
+        top = max(_upper(view.cut(values)), 1.5)
+        shown = draw_map(ax, view.cut(values), f"g at R = {acceleration:g}", 0.8, top)
+        ax.set_aspect(view.aspect)
         figure.colorbar(shown, ax=ax, shrink=0.7)
     return figure
 
@@ -108,17 +152,17 @@ def draw_map(
     )
 
 
-def _draw_regions(ax: Axes, result: Measurement, view: tuple[int | slice, ...]) -> None:
+def _draw_regions(ax: Axes, result: Measurement, view: _Slice) -> None:
     """Draw the signal regions and the air on the mean image."""
     # A square-root scale shows the ghosts that the regions must avoid.
-    plane = np.sqrt(result.image[view].clip(0))
-    index = next(step for step in view if isinstance(step, int))
-    draw_map(ax, plane, f"Regions, slice {index}", 0, _upper(plane), "gray")
-    labels = result.labels[view]
+    plane = np.sqrt(view.cut(result.image).clip(0))
+    draw_map(ax, plane, f"Regions, slice {view.index}", 0, _upper(plane), "gray")
+    ax.set_aspect(view.aspect)
+    labels = view.cut(result.labels)
     handles = []
     for name, region, colour in (
         ("signal", labels > 0, SIGNAL_COLOUR),
-        ("air", result.air[view], AIR_COLOUR),
+        ("air", view.cut(result.air), AIR_COLOUR),
     ):
         if region.any():
             ax.contourf(region.T, [0.5, 1.5], colors=colour, alpha=0.45)
@@ -186,12 +230,6 @@ def _summary(result: Measurement, width: int) -> list[str]:
 
 def _title(method: str) -> str:
     return method.replace("_", " ").capitalize()
-
-
-def _fullest_slice(labels: NDArray[Any]) -> tuple[int | slice, ...]:
-    across = labels.shape.index(1) if 1 in labels.shape else 2
-    sizes = np.count_nonzero(np.moveaxis(labels, across, 0), axis=(1, 2))
-    return (slice(None),) * across + (int(sizes.argmax()),)
 
 
 def _upper(values: NDArray[np.float64]) -> float:
