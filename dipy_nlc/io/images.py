@@ -122,7 +122,9 @@ def load_labels(path: PathLike, like: Image) -> NDArray[np.int32]:
     values = np.nan_to_num(load_map(path, like), nan=0, posinf=-1, neginf=-1)
     labels = np.rint(values)
     # Some tools store labels with a scale slope, which leaves them nearly whole.
-    if np.abs(values - labels).max() > 0.01 or labels.min() < 0 or labels.max() > 2**24:
+    tolerance = 0.01 if labels.any() else 0
+    whole = np.abs(values - labels).max() <= tolerance
+    if not whole or labels.min() < 0 or labels.max() > 2**24:
         raise ValueError(
             f"{path}: labels must be whole numbers from 0 to {2**24}; resample them "
             "with nearest-neighbour interpolation."

@@ -4,11 +4,12 @@ import glob
 import os
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from dipy_nlc.io.paths import PathLike
+from dipy_nlc.io.sidecars import read_sidecar
 
 SUPERSEDED = "superseded"
 _PARTIAL = ".partial-"
@@ -113,15 +114,36 @@ def relative_name(path: Path, folder: Path) -> str:
 def set_aside(paths: Iterable[Path], folder: Path) -> list[Path]:
     """Move an earlier run's files out of `folder`, lest they pass for new ones.
 
-    They go to its subfolder "superseded". Files outside it are left alone.
+    They go to a new subfolder: "superseded", then "superseded-2" and so on. Files
+    outside `folder` are left alone.
     """
+    aside, number = folder / SUPERSEDED, 1
+    while aside.exists():
+        number += 1
+        aside = folder / f"{SUPERSEDED}-{number}"
     moved = []
     for path in paths:
         if path.is_file() and path.parent.resolve().is_relative_to(folder.resolve()):
-            target = folder / SUPERSEDED / relative_name(path, folder)
+            target = aside / relative_name(path, folder)
             target.parent.mkdir(parents=True, exist_ok=True)
             moved.append(path.replace(target))
     return moved
+
+
+def retire_outputs(sidecar: Path, *, keep: Collection[Path] = ()) -> list[str]:
+    """Set aside what an earlier run's sidecar lists, and return a note if any was."""
+    try:
+        outputs = read_sidecar(sidecar)["outputs"]
+        # A saved network is no result, and later runs may want it.
+        names = [item["file"] for key, item in outputs.items() if key != "out_network"]
+        earlier = [sidecar, *(sidecar.parent / name for name in names)]
+    except (ValueError, OSError, KeyError, TypeError, AttributeError):
+        return []
+    kept = {path.resolve() for path in keep}
+    stale = [path for path in earlier if path.resolve() not in kept]
+    if moved := set_aside(stale, sidecar.parent):
+        return [f"An earlier run's other files were moved to {moved[0].parent}."]
+    return []
 
 
 def _identity(path: Path) -> tuple[int, int]:

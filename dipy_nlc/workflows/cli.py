@@ -10,13 +10,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
-from pathlib import Path
 from typing import Any, NoReturn
 
 from dipy.workflows.base import IntrospectiveArgumentParser
 
 from dipy_nlc import __version__
 from dipy_nlc.workflows.base import USER_ERRORS, NLCWorkflow, logger, one_line
+from dipy_nlc.workflows.log_file import open_log
 
 _LOG_LEVELS = ("CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG", "NOTSET")
 
@@ -119,7 +119,7 @@ def _run(command: str, class_name: str, argv: Sequence[str] | None) -> int:
     with _console_log(options.pop("log_level")), ExitStack() as stack:
         try:
             if log_file := options.pop("log_file", None):
-                stack.enter_context(_handled_by(_open_log(Path(log_file))))
+                stack.enter_context(_handled_by(open_log(log_file, options.values())))
             flow_class(force=options.pop("force")).run(**options)
         except USER_ERRORS as error:
             logger.error(one_line(error), exc_info=logger.isEnabledFor(logging.DEBUG))
@@ -128,11 +128,6 @@ def _run(command: str, class_name: str, argv: Sequence[str] | None) -> int:
             logger.error("Interrupted.")
             return 130
     return 0
-
-
-def _open_log(path: Path) -> logging.Handler:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return logging.FileHandler(path, encoding="utf-8", errors="replace")
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """One subject's fit, from its files to its outputs."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dipy_nlc import __version__
-from dipy_nlc.io.outputs import relative_name, set_aside, whole_outputs
+from dipy_nlc.io.outputs import relative_name, retire_outputs, whole_outputs
 from dipy_nlc.io.paths import naming
 from dipy_nlc.io.sidecars import plain, read_sidecar, write_sidecar
 from dipy_nlc.reconst.series_checks import SeriesWarning
@@ -20,7 +22,9 @@ from dipy_nlc.workflows.fit_files import SIDECAR, write_maps
 from dipy_nlc.workflows.fit_settings import FitSettings
 from dipy_nlc.workflows.protocol import Protocol, read_protocol
 from dipy_nlc.workflows.regions import summarise_regions, write_regions
-from dipy_nlc.workflows.scans import load_scan
+from dipy_nlc.workflows.scans import Scan, load_scan
+
+_PERFUSION_FADED = 200  # s/mm²
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ def run_fit(job: FitJob) -> list[str]:
         scan = load_scan(job.files, settings.scan, directional=settings.directional)
         # The model would repeat them, but count only the volumes that are used.
         warnings.simplefilter("ignore", SeriesWarning)
+        _warn_of_limits(scan, settings.model)
         data = scan.image.data
         with naming(job.files["dwi"]):
             if "out_network" in job.outputs and "network" not in job.files:
@@ -148,20 +153,24 @@ def is_finished(job: FitJob) -> bool:
         return False
 
 
-def retire_outputs(sidecar: Path, *, keep: Collection[Path] = ()) -> list[str]:
-    """Set aside what an earlier run's sidecar lists, and return a note if any was."""
-    try:
-        outputs = read_sidecar(sidecar)["outputs"]
-        # A saved network is no result, and later runs may want it.
-        names = [item["file"] for key, item in outputs.items() if key != "out_network"]
-        earlier = [sidecar, *(sidecar.parent / name for name in names)]
-    except (ValueError, OSError, KeyError, TypeError, AttributeError):
-        return []
-    kept = {path.resolve() for path in keep}
-    stale = [path for path in earlier if path.resolve() not in kept]
-    if moved := set_aside(stale, sidecar.parent):
-        return [f"An earlier run's other files were moved to {moved[0].parent}."]
-    return []
+def _warn_of_limits(scan: Scan, model: str) -> None:
+    """Say which of the maps this scan cannot give."""
+    bvals = np.asarray(scan.protocol.bvals)
+    low = (bvals > bvals.min() + 1) & (bvals < _PERFUSION_FADED)
+    if model == "ivim" and not low.any():
+        warnings.warn(
+            f"D* is undetermined, as IVIM needs b-values between 0 and "
+            f"{_PERFUSION_FADED} besides the lowest, and this scan has none. Consider "
+            "--model adc.",
+            stacklevel=2,
+        )
+    if np.isnan(scan.noise.base_sigma).all():
+        warnings.warn(
+            "Sigma is unknown, so the fit is plain least squares: the noise floor "
+            "stays in, and there is no uncertainty (the _std maps are NaN). Give "
+            "--sigma, --noise_scan or --noise_mask if you can.",
+            stacklevel=2,
+        )
 
 
 def _describe_output(job: FitJob, key: str, written: Path) -> dict[str, Any]:

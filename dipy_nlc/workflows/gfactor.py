@@ -35,6 +35,8 @@ G_COLUMNS = ("g_difference", "g_multiple_acquisition", "g_map_median", "g_map_p9
 # Fewer repeats leave each voxel's g uncertain by over 20%.
 REPEATS_FOR_VOXEL_MAPS = 25
 POOLING_WINDOW = 7
+# Regularised reconstructions reach a little below 1.
+LOWEST_PLAUSIBLE_G = 0.8
 
 
 class GFactorFlow(NLCWorkflow):
@@ -134,11 +136,13 @@ class GFactorFlow(NLCWorkflow):
             rows += _rows(full, result, r, g_map)
             if r > 1:
                 g_maps[r] = g_map
+                _warn_if_implausible(g_map[full.labels > 0], r)
 
         with whole_outputs(paths) as partial:
             columns = ("acceleration", *SNR_COLUMNS, *G_COLUMNS, "note")
             write_table(partial["table"], columns, rows)
-            plot_g_factors(full, g_maps).savefig(partial["figure"], dpi=110)
+            figure = plot_g_factors(full, g_maps, affine=like.affine)
+            figure.savefig(partial["figure"], dpi=110)
             for r, values in snr_maps.items():
                 save_image(partial[f"snr{r}"], values, like)
             for r, values in g_maps.items():
@@ -179,6 +183,16 @@ def _group(
     for file, r in zip(files, accelerations, strict=True):
         groups[r].append(file)
     return groups
+
+
+def _warn_if_implausible(values: NDArray[np.float64], r: float) -> None:
+    values = values[np.isfinite(values)]
+    if values.size and (median := np.median(values)) < LOWEST_PLAUSIBLE_G:
+        logger.warning(
+            f"R = {r:g}: the median g is {median:.2f}, but parallel imaging gives 1 or "
+            "more. Check that --accelerations follows the order of the files, and "
+            "that the series differ in nothing else, such as averages or denoising."
+        )
 
 
 def _rows(

@@ -111,10 +111,12 @@ def load_scan(
                 f"{image.path}: no voxel stands out from the noise; give a mask."
             )
     figures = describe_noise(noise, mask)
+    level = "sigma is unknown"
+    if not np.isnan(noise.base_sigma).all():
+        level = f"sigma {figures['sigma']:.4g} and N {figures['n_coils']:.3g}"
     logger.info(
-        "%s: %d volumes, %d voxels; sigma %.4g and N %.3g (source: %s).",
-        *(image.path, protocol.volumes.size, mask.sum()),
-        *(figures["sigma"], figures["n_coils"], noise.source),
+        "%s: %d volumes, %d voxels; %s (source: %s).",
+        *(image.path, protocol.volumes.size, mask.sum(), level, noise.source),
     )
     return Scan(image, protocol, gtab, noise, mask, labels)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dipy_nlc import simulation
 from dipy_nlc.io.images import save_image
-from dipy_nlc.io.outputs import whole_outputs
+from dipy_nlc.io.outputs import retire_outputs, whole_outputs
 from dipy_nlc.io.paths import PathLike
 from dipy_nlc.io.sidecars import write_sidecar
 from dipy_nlc.workflows.base import NLCWorkflow, check_choice, logger
@@ -126,7 +126,10 @@ class SimulateFlow(NLCWorkflow):
                 else:
                     np.savetxt(partial[name], values, fmt="%.8g")
             record = {"phantom": phantom, **options, **facts}
+            record["outputs"] = {name: {"file": name} for name in files}
             write_sidecar(partial["simulation.json"], record)
+            for note in retire_outputs(paths["simulation.json"], keep=paths.values()):
+                logger.warning(note)
         logger.info(f"Wrote {paths[next(iter(files))]} and its truth")
 
 

@@ -20,6 +20,7 @@ from dipy_nlc.io.tables import write_table
 from dipy_nlc.workflows.base import NLCWorkflow, logger
 from dipy_nlc.workflows.snr_files import (
     SNR_COLUMNS,
+    check_one_subject,
     declared_uneven_noise,
     expand,
     log_measurement,
@@ -96,6 +97,7 @@ class SNRFlow(NLCWorkflow):
         from dipy_nlc.report.snr import plot_measurement
 
         files, bvals = split_off_bvals(expand(input_files), bvals)
+        check_one_subject(input_files, diffusion=bvals is not None)
         paths = self.claim_outputs(
             out_dir, OUTPUTS, inputs=[*files, bvals, signal_mask, noise_mask]
         )
@@ -121,7 +123,8 @@ class SNRFlow(NLCWorkflow):
         with whole_outputs(paths) as partial:
             columns = (*SNR_COLUMNS, *NOISE_COLUMNS, "note")
             write_table(partial["table"], columns, region_rows(result))
-            plot_measurement(result, averages).savefig(partial["figure"], dpi=110)
+            figure = plot_measurement(result, averages, affine=like.affine)
+            figure.savefig(partial["figure"], dpi=110)
             for method, values in result.maps.items():
                 save_image(partial[method], values, like)
             save_image(partial["signal_regions"], result.labels, like, dtype=np.int32)

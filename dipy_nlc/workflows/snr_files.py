@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_nlc.io.gradients import read_bvals
-from dipy_nlc.io.images import Image
+from dipy_nlc.io.images import Image, is_nifti_name
 from dipy_nlc.io.paths import PathLike
 from dipy_nlc.workflows.base import logger
 
@@ -47,6 +47,30 @@ def split_off_bvals(
     if not images:
         raise ValueError("Give at least one image.")
     return images, tables[0] if tables else bvals
+
+
+def check_one_subject(
+    inputs: PathLike | Sequence[PathLike], *, diffusion: bool
+) -> None:
+    """Refuse a wildcard that looks like a study, as the other commands take it."""
+    for name in [inputs] if isinstance(inputs, str | Path) else inputs:
+        matches = [path for path in expand(name) if is_nifti_name(path)]
+        if len(matches) > 1 and (diffusion or _in_several_folders(matches)):
+            raise ValueError(
+                f"{name}: matches {len(matches)} scans, which may be different "
+                "subjects but would be pooled as repeats. Run the command once for "
+                "each subject, or list true repeats by name."
+            )
+    # The shell may have expanded the wildcard already.
+    if _in_several_folders([path for path in expand(inputs) if is_nifti_name(path)]):
+        logger.warning(
+            "Scans from several folders are pooled as repeats, which is right only "
+            "if they show one subject in one position."
+        )
+
+
+def _in_several_folders(paths: Sequence[Path]) -> bool:
+    return len({path.absolute().parent for path in paths}) > 1
 
 
 def select_repeats(

@@ -6,7 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dipy_nlc.io.outputs import check_outputs, relative_name, whole_outputs
+from dipy_nlc.io.outputs import (
+    check_outputs,
+    relative_name,
+    retire_outputs,
+    whole_outputs,
+)
 from dipy_nlc.io.sidecars import read_sidecar, write_sidecar
 from dipy_nlc.io.subjects import Subject
 from dipy_nlc.report.index import write_index
@@ -18,12 +23,12 @@ from dipy_nlc.workflows.base import (
     one_line,
     raise_for_failures,
 )
+from dipy_nlc.workflows.fit_files import SIDECAR
 from dipy_nlc.workflows.fit_job import (
     FitJob,
     check_protocol,
     is_finished,
     output_paths,
-    retire_outputs,
     run_fit,
 )
 from dipy_nlc.workflows.fit_plan import FitPlan
@@ -67,6 +72,8 @@ class Study:
             self.summaries["out_index"] = self._folder / "index.html"
         self.summaries["out_sidecar"] = self._folder / "study.json"
         self._check_outputs()
+        if plan.resume and not plan.force:
+            self._check_nobody_is_dropped()
         self._failed: dict[str, str] = {}
         self._jobs: dict[str, FitJob] = {}
         self._protocols: dict[str, Protocol] = {}
@@ -103,6 +110,25 @@ class Study:
         check_outputs(
             paths, inputs=self._inputs, force=self._plan.overwrite, resumable=True
         )
+
+    def _check_nobody_is_dropped(self) -> None:
+        try:
+            earlier = read_sidecar(self.summaries["out_sidecar"]).get("subjects", [])
+        except (ValueError, OSError):
+            return
+        dropped = [
+            name
+            for name in earlier
+            if name not in self._outputs and (self._folder / name / SIDECAR).exists()
+        ]
+        if dropped:
+            others = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
+            raise ValueError(
+                f"{self._plan.out_dir}: the pattern misses the finished subject "
+                f"{dropped[0]}{others}, which the table and index would lose. Give "
+                "the whole study's pattern, as finished subjects are not fitted "
+                "again, or move the unwanted subjects' folders out of --out_dir."
+            )
 
     def _enrol(self, subject: Subject) -> None:
         name = subject.name

@@ -81,3 +81,11 @@ def test_text_stays_text_and_numbers_stay_numbers(tmp_path, value, cell):
     write_table(tmp_path / "t.csv", ["a", "b"], [{"a": value, "b": 1}])
     with (tmp_path / "t.csv").open(encoding="utf-8", newline="") as file:
         assert list(csv.reader(file)) == [["a", "b"], [cell, "1"]]
+
+
+def test_what_was_set_aside_is_never_overwritten(tmp_path):
+    moved = []
+    for text in "abc":
+        (tmp_path / "map").write_text(text)
+        moved += set_aside([tmp_path / "map"], tmp_path)
+    assert [path.read_text() for path in moved] == list("abc")

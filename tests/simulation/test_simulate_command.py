@@ -43,3 +43,14 @@ def test_mistakes_are_explained_and_write_nothing(tmp_path, capsys, arguments, m
     assert simulate([*arguments.split(), "--out_dir", tmp_path]) == 1
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_another_phantom_sets_the_old_truth_aside(tmp_path):
+    def files(phantom, folder):
+        options = ["--shape", 24, 24, 1, "--out_dir", folder, "--force"]
+        assert simulate(["--phantom", phantom, *options]) == 0
+        return {path.name for path in folder.iterdir()}
+
+    assert "truth_D.nii.gz" in files("abdomen", tmp_path / "used")
+    fresh = files("adc", tmp_path / "fresh")
+    assert files("adc", tmp_path / "used") == fresh | {"superseded"}

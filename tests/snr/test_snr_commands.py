@@ -136,3 +136,22 @@ def test_quick_study_draws_four_figures_and_its_denoiser_raises_snr():
     assert by_factor[0] == pytest.approx(10, rel=0.05)
     assert by_factor == sorted(by_factor)
     assert by_factor[-1] > 1.2 * by_factor[0]
+
+
+@pytest.mark.parametrize("names", [("a/dwi.nii", "b/dwi.nii"), ("a/1.nii", "a/2.nii")])
+def test_a_wildcard_does_not_pool_subjects(names, capsys):
+    np.savetxt("dwi.bval", [0, 0, 0, 500, 500, 500])
+    for name, order in zip(names, (1, -1), strict=True):
+        Path(name).parent.mkdir(exist_ok=True)
+        save(name, SERIES[..., ::order])
+    assert snr(["*/*.nii", "dwi.bval"]) == 1
+    assert "different subjects" in capsys.readouterr().err
+    assert snr([*names, "dwi.bval"]) == 0
+
+
+def test_swapped_accelerations_are_noticed(capsys):
+    noisier = add_noise(np.stack([50 * OBJECT] * 6, axis=-1), 1.6, 2)
+    files = save("full.nii", SERIES), save("fast.nii", noisier)
+    for order, warned in (((1, 2), False), ((2, 1), True)):
+        assert gfactor([*files, "--accelerations", *order, "--force"]) == 0
+        assert ("order of the files" in capsys.readouterr().err) == warned

@@ -238,3 +238,14 @@ def test_the_cohort_example_finds_the_differences(tmp_path, monkeypatch, capsys)
     np.testing.assert_allclose(figures, [[10, 10], [-50, -50]], atol=4)
     assert "sub-truncated failed" in err
     assert "Subjects to fit: 1; up to date: 4" in out
+
+
+def test_resume_drops_no_finished_subject_unasked(study, run):
+    before = table("serial")
+    shutil.rmtree("in/e")
+    refused = run("fit", *STUDY, "--resume", out="serial")
+    assert (refused.status, table("serial")) == (1, before)
+    assert "misses the finished subject e" in refused.err
+    shutil.rmtree("serial/e")
+    assert run("fit", *STUDY, "--resume", out="serial").status == 0
+    assert set(table("serial")) == set("abcd")
