@@ -91,7 +91,9 @@ def cut_boxes(data: NDArray[Any], bvals: Floats, floor: float) -> Patches | None
     values = grid.transpose(0, 2, 4, 1, 3, 5, 6).reshape(*counts, -1, volumes)
     filled = np.asarray(usable(values).all(-1))
     planes = values.reshape(*counts, side * side, depth, volumes)
-    filled &= planes.any(3).all((-2, -1))  # not blanked in any slice of any volume
+    filled &= np.all(
+        planes.any(axis=3), axis=(-2, -1)
+    )  # not blanked in any slice of any volume
     brightness = values[filled][..., lowest_b(bvals)].mean(-1)
     # Air is as good a sample of the noise as tissue, and boxes at the skin need it.
     filled[filled] = np.quantile(brightness, 0.6 if floor else 0.2, axis=-1) > darkest
