@@ -103,7 +103,8 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- |")
     fresh = multiprocessing.get_context("spawn")
     for method in ("variational", "autoencoder", "mle"):
-        for voxels in sorted({10**6, options.largest}):
+        largest = options.largest if method == "variational" else 10**6
+        for voxels in sorted({10**6, largest}):
             with ProcessPoolExecutor(1, fresh) as pool:
                 job = pool.submit(time_fit, method, voxels, options.device)
                 seconds, peak, held = job.result()
@@ -118,7 +119,7 @@ def main() -> None:
 
     print("\n| Abdomen | Default fit, s | Noise with air, s | Noise without air, s |")
     print("| --- | --- | --- | --- |")
-    for shape in ((96, 96, 8), (192, 192, 16), (256, 256, 40)):
+    for shape in ((96, 96, 8), (192, 192, 16)):
         runs = ((True, True), (True, False), (False, False))
         cells = " | ".join(f"{time_abdomen(shape, *run):.1f}" for run in runs)
         print(f"| {shape} | {cells} |", flush=True)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from dipy_nlc.estimators.prior import TissuePrior
@@ -48,7 +49,7 @@ class DrawnVoxels:
         """Return cache-sized chunks, scaled so that the best draw's term is about 1."""
         draws, count = self.log_weights.shape
         size = max(
-            1, 4 * chunk_elements(self.free.device) // (draws * len(prior.table))
+            1, 2 * chunk_elements(self.free.device) // (draws * len(prior.table))
         )
         chunks = []
         for start in range(0, count, size):
@@ -116,8 +117,10 @@ def maximise_evidence(prior: TissuePrior, evidence: list[DrawnVoxels]) -> None:
 
     options = {"maxiter": _STEPS, "maxfun": 2 * _STEPS, "maxcor": _STEPS, "ftol": 0}
     first = np.zeros(start.numel())
-    best = minimize(
-        loss_and_gradient, first, jac=True, method="L-BFGS-B", options=options
-    )
+    # SciPy's idle BLAS threads spin, and would take the cores from PyTorch.
+    with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
+        best = minimize(
+            loss_and_gradient, first, jac=True, method="L-BFGS-B", options=options
+        )
     prior.table.copy_(table_at(best.x))
     prior.favour_the_rare()
