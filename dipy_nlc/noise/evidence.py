@@ -39,6 +39,10 @@ class Evidence:
     bvecs: Floats
     region: Mask | None
 
+    def by_volume(self, ratio: Floats | None) -> Floats:
+        """Return a variance ratio for every volume, where None means all alike."""
+        return np.ones(self.data.shape[-1]) if ratio is None else ratio
+
     @cached_property
     def image(self) -> NDArray[Any] | None:
         """The data as (x, y, z, volumes), unless it is a list of voxels."""
@@ -52,11 +56,7 @@ class Evidence:
         if air is None or air.smoothed or self.region is not None or not self.patches:
             return air
         # Dark tissue that hardly decays looks like air, but with too high a sigma.
-        ratio = (
-            np.ones(self.data.shape[-1])
-            if air.variance_ratio is None
-            else air.variance_ratio
-        )
+        ratio = self.by_volume(air.variance_ratio)
         in_tissue = self.cells.sigma_of(self.cells.spread(ratio), air.n_coils, ratio)
         return air if np.quantile(in_tissue, 0.75) > _AIR_AGREES * air.sigma else None
 
@@ -115,21 +115,21 @@ class Evidence:
     def _glimpse(self) -> Patches | None:
         return cut_runs(self.data, _QUICK_SAMPLES)
 
+    @cached_property
     def _negative_shares(self) -> tuple[float, float]:
-        """Return the share of plainly negative samples, and of any in bright voxels."""
+        """The share of plainly negative samples, and of any in bright voxels."""
         if self._glimpse is None:
             return 0.0, 0.0
         values = self._glimpse.values.reshape(-1, self.data.shape[-1])
         peaks = np.abs(values).max(1)
         bright = np.quantile(peaks, 0.95)
-        return (values < -1e-3 * bright).mean(), (
-            values[peaks >= 0.2 * bright] < 0
-        ).mean()
+        in_tissue = values[peaks >= 0.2 * bright]
+        return (values < -1e-3 * bright).mean(), (in_tissue < 0).mean()
 
     @property
     def is_real_valued(self) -> bool:
         """Whether more samples are negative than interpolating magnitudes explains."""
-        overall, in_tissue = self._negative_shares()
+        overall, in_tissue = self._negative_shares
         return bool(overall > 0.1 or in_tissue > 0.002)
 
     @property
@@ -137,7 +137,7 @@ class Evidence:
         """Whether air shows a floor, or else nothing suggests that there is none."""
         if self.air is not None:
             return True
-        return not (self.is_real_valued or self._negative_shares()[1])
+        return not (self.is_real_valued or self._negative_shares[1])
 
     def sigmas_shown(self) -> Floats:
         """Return a low and a high reading of sigma from a quick look, or none."""

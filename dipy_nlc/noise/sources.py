@@ -20,11 +20,6 @@ _STEP_AT_SKIN = 1.4
 _LEAST_VOLUMES_FOR_PATTERN = 5
 
 
-def _ratio(evidence: Evidence) -> Floats:
-    ratio = evidence.averaging
-    return np.ones(evidence.data.shape[-1]) if ratio is None else ratio
-
-
 def _map(evidence: Evidence, patches: Patches, grid: Floats) -> Floats:
     assert evidence.image is not None
     voxels = to_voxels(grid, patches.centres, evidence.image.shape[:-1])
@@ -52,7 +47,8 @@ def from_air(evidence: Evidence, air: Air) -> NoiseEstimate:
         return noise
     if (patches := evidence.patches) is None:
         return noise
-    sigmas, trust = cell_sigmas(patches, evidence.cells, air.n_coils, _ratio(evidence))
+    ratio = evidence.by_volume(air.variance_ratio)
+    sigmas, trust = cell_sigmas(patches, evidence.cells, air.n_coils, ratio)
     grid, low, high = smooth(patches, sigmas, trust)
     low, high = low / air.sigma, high / air.sigma
     if high < UNIFORM_WITHIN:
@@ -73,7 +69,7 @@ def from_tissue(evidence: Evidence, n_coils: float | None) -> NoiseEstimate:
     has_floor, patches = evidence.has_floor, evidence.patches
     if patches is None:
         return NoiseEstimate(np.nan, 1.0, "none", has_floor=has_floor)
-    cells, ratio = evidence.cells, _ratio(evidence)
+    cells, ratio = evidence.cells, evidence.by_volume(evidence.averaging)
     if evidence.is_real_valued:
         n_coils = None
     elif n_coils is None and has_floor:
