@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     import dipy_nlc.simulation as simulation
     import dipy_nlc.snr as snr
     from dipy_nlc.noise.correction import correct_noise_floor
-    from dipy_nlc.noise.estimate import estimate_noise
+    from dipy_nlc.noise.estimate import HiddenFloorWarning, estimate_noise
     from dipy_nlc.noise.result import NoiseEstimate
     from dipy_nlc.physics.distribution import NoncentralChi
     from dipy_nlc.physics.losses import NLCLoss, RicianLoss
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = version("dipy_nlc")
 
 __all__ = [
+    "HiddenFloorWarning",
     "NLCADCModel",
     "NLCIVIMModel",
     "NLCLoss",
@@ -40,6 +41,7 @@ __all__ = [
 
 # Names load on first use, so that a command's --help does not wait for PyTorch.
 _MODULE_OF = {
+    "HiddenFloorWarning": "noise.estimate",
     "NLCADCModel": "reconst.adc",
     "NLCIVIMModel": "reconst.ivim",
     "NLCLoss": "physics.losses",

@@ -19,8 +19,10 @@ NOISE_FILES = {
     "out_sigma": "sigma.nii.gz",
     "out_n_coils": "n_coils.nii.gz",
     "out_air_mask": "air_mask.nii.gz",
+    "out_plateau_mask": "plateau_mask.nii.gz",
     "out_noise": "noise.json",
 }
+_MASKS = ("air_mask", "plateau_mask")
 
 
 def describe_noise(noise: "NoiseEstimate", mask: NDArray[np.bool_]) -> dict[str, Any]:
@@ -28,6 +30,9 @@ def describe_noise(noise: "NoiseEstimate", mask: NDArray[np.bool_]) -> dict[str,
 
     def typical(value: Any) -> float:
         return float(np.median(value[mask]) if np.ndim(value) else value)
+
+    def count(voxels: NDArray[np.bool_] | None) -> int:
+        return 0 if voxels is None else int(voxels.sum())
 
     return {
         "sigma": typical(noise.base_sigma),
@@ -38,7 +43,12 @@ def describe_noise(noise: "NoiseEstimate", mask: NDArray[np.bool_]) -> dict[str,
         "n_coils_is_map": bool(np.ndim(noise.base_n_coils)),
         "has_floor": bool(noise.has_floor),
         "variance_ratio": noise.variance_ratio,
-        "air_voxels": 0 if noise.air_mask is None else int(noise.air_mask.sum()),
+        "floor_ratio": noise.floor_ratio,
+        "floor_found": bool(noise.floor_found),
+        "correlation": noise.correlation,
+        "zero_level": noise.zero_level,
+        "air_voxels": count(noise.air_mask),
+        "plateau_voxels": count(noise.plateau_mask),
     }
 
 
@@ -65,7 +75,6 @@ def save_noise(
         Other maps to write in the same set.
     """
     shape = like.data.shape[:3]
-    air = np.zeros(shape, bool) if noise.air_mask is None else noise.air_mask
     maps = {"out_sigma": noise.base_sigma, "out_n_coils": noise.base_n_coils}
     sidecar = paths["out_noise"]
     files = {
@@ -76,7 +85,10 @@ def save_noise(
     with whole_outputs(paths) as partial:
         for key, values in {**maps, **(further_maps or {})}.items():
             save_image(partial[key], np.broadcast_to(values, shape), like)
-        save_image(partial["out_air_mask"], air, like, dtype=np.uint8)
+        for name in _MASKS:
+            mask = getattr(noise, name)
+            mask = np.zeros(shape, bool) if mask is None else mask
+            save_image(partial[f"out_{name}"], mask, like, dtype=np.uint8)
         write_sidecar(partial["out_noise"], {**record, "files": files})
 
 
@@ -88,14 +100,23 @@ def load_noise(
 
     record = read_sidecar(path)
     try:
-        air = load_map(path.parent / record["files"]["air_mask"], like) > 0
+        masks: dict[str, Any] = {
+            name: load_map(path.parent / record["files"][name], like) > 0
+            for name in _MASKS
+            if name in record["files"]
+        }
+        correlation = record.get("correlation")
         estimate = NoiseEstimate(
             base_sigma=_stored_level(path, record, "sigma", like),
             base_n_coils=_stored_level(path, record, "n_coils", like),
             source=str(record["source"]),
-            variance_ratio=_variance_ratio(path, record, bvals),
+            variance_ratio=_by_volume(path, record, "variance_ratio", bvals),
             has_floor=bool(record["has_floor"]),
-            air_mask=air if air.any() else None,
+            floor_ratio=_by_volume(path, record, "floor_ratio", bvals),
+            correlation=correlation and np.array(correlation, float),
+            floor_found=bool(record.get("floor_found", True)),
+            zero_level=float(record.get("zero_level", 0)),
+            **{name: mask for name, mask in masks.items() if mask.any()},
         )
         return estimate, [str(text) for text in record["warnings"]]
     except (KeyError, TypeError, IndexError) as error:
@@ -137,14 +158,14 @@ def _stored_level(
     return float(level)
 
 
-def _variance_ratio(
-    path: Path, record: Mapping[str, Any], bvals: NDArray[np.float64] | None
+def _by_volume(
+    path: Path, record: Mapping[str, Any], name: str, bvals: NDArray[np.float64] | None
 ) -> NDArray[np.float64] | None:
-    if record["variance_ratio"] is None:
+    if record.get(name) is None:
         return None
     if bvals is None or record["bvals"] is None:
         raise ValueError(f"{path}: its noise differs by volume, but has no b-values.")
-    ratios = np.array(record["variance_ratio"], float)
+    ratios = np.array(record[name], float)
     if np.array_equal(record["bvals"], bvals):
         return ratios
     # The fit may use fewer volumes than the estimate did.

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from dipy_nlc.arrays import Mask
-from dipy_nlc.noise.law import floor_mean
 from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.physics.moments import floor_mean
 from dipy_nlc.physics.protocol import lowest_b
 
 _CLEARLY, _PROBABLY = 4.0, 1.5  # standard errors above the floor

@@ -9,9 +9,10 @@ from dipy.denoise.localpca import mppca
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_nlc.arrays import Mask, as_mask, as_series, batches
+from dipy_nlc.noise.correlation import acquired_pixel
 from dipy_nlc.noise.estimate import estimate_noise
-from dipy_nlc.noise.law import floor_mean, power_at_mean
 from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.physics.moments import floor_mean, power_at_mean
 
 _BATCH_SAMPLES = 2**20
 _LEAST_SIGNAL = 0.05  # of the floor
@@ -21,24 +22,24 @@ def _denoise(data: NDArray[Any], mask: Mask, noise: NoiseEstimate) -> NDArray[An
     """Return the series after MP-PCA, in patches with more voxels than volumes."""
     if data.ndim != 4:
         raise ValueError("Denoising needs a 4-D series; otherwise pass denoise=False.")
-    largest = (np.array(mask.shape) - 1) // 2
+    # MP-PCA takes the noise to be independent, and alike in every volume.
+    steps = acquired_pixel(noise.correlation)
+    ratio = 1 if noise.variance_ratio is None else noise.variance_ratio
+    scale = np.float32(np.sqrt(ratio) * (np.abs(data).max() or 1))
+    steps.append(2 if mask.shape[2] == 2 else 1)  # DIPY takes one slice or three
+    largest = (np.array(mask.shape) // steps - 1) // 2
     radius = np.minimum(2, largest)
     while (2 * radius + 1).prod() <= data.shape[-1] and (radius < largest).any():
         radius = np.minimum(radius + 1, largest)
-    if not radius.any():
+    if not (radius > 0).any():
         raise ValueError("The image is too small to denoise; pass denoise=False.")
-    # MP-PCA takes every volume to be as noisy as the others.
-    ratio = 1 if noise.variance_ratio is None else noise.variance_ratio
-    scale = np.float32(np.sqrt(ratio) * (np.abs(data).max() or 1))
-    slabs: list[Any] = [np.s_[:, :, :]]
-    if mask.shape[2] == 2:  # too thin for DIPY, which takes one slice or three
-        slabs = [np.s_[:, :, :1], np.s_[:, :, 1:]]
     denoised = np.empty_like(data)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # 0 / 0
-        for slab in slabs:
-            denoised[slab] = scale * mppca(
-                data[slab] / scale,
-                mask=mask[slab],
+        for starts in np.ndindex(*steps):
+            lattice = tuple(map(slice, starts, mask.shape, steps))
+            denoised[lattice] = scale * mppca(
+                data[lattice] / scale,
+                mask=mask[lattice],
                 patch_radius=radius,
                 suppress_warning=True,
             )
@@ -59,7 +60,8 @@ def correct_noise_floor(
     """Return a series without its noise floor.
 
     DIPY's MP-PCA estimates each sample's mean magnitude, and the signal that has this
-    mean under the non-central chi law takes its place. No decay model is assumed.
+    mean under the non-central chi distribution takes its place. No decay model is
+    assumed.
 
     Parameters
     ----------
@@ -90,6 +92,7 @@ def correct_noise_floor(
         raise ValueError("Nothing in this scan reveals its noise; give sigma.")
     corrected = np.nan_to_num(series.astype(np.float32), copy=False, posinf=0, neginf=0)
     inside = inside & corrected.any(-1)
+    corrected[(corrected == 0) & inside[..., None]] = noise.zero_level
     if denoise:
         corrected = _denoise(corrected, inside, noise)
     if noise.has_floor:

@@ -8,15 +8,26 @@ import numpy as np
 from dipy.core.gradients import GradientTable
 from numpy.typing import ArrayLike
 
-from dipy_nlc.arrays import Floats, as_mask, as_series
-from dipy_nlc.noise.body import above_floor
+from dipy_nlc.arrays import as_mask, as_series
 from dipy_nlc.noise.evidence import Evidence
-from dipy_nlc.noise.given import contradiction, separate
-from dipy_nlc.noise.law import coils_at_mean, floor_mean
+from dipy_nlc.noise.given import by_volume, contradiction, separate, with_given
+from dipy_nlc.noise.noise_scan import read_noise_scan
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.noise.sources import from_air, from_noise_scan, from_tissue
+from dipy_nlc.noise.slices import Slices
+from dipy_nlc.noise.sources import best_estimate
 
-_COILS_AGREE_WITHIN = 1.6
+_SCAN_AGREES_WITHIN = 2.0
+
+HIDDEN_FLOOR = (
+    "This scan does not show its noise floor, so the floor is probably still in the "
+    "maps, where it makes diffusion look slower. To reveal it, use images whose air is "
+    "not zeroed or cropped, mark bone, lung, gas or urine with noise_mask, or give a "
+    "noise_scan, or sigma with n_coils."
+)
+
+
+class HiddenFloorWarning(UserWarning):
+    """The scan does not show its noise floor, which therefore stays in."""
 
 
 def estimate_noise(
@@ -30,8 +41,9 @@ def estimate_noise(
 ) -> NoiseEstimate:
     """Find a scan's noise level and effective coil count.
 
-    The best evidence is used: the given values, then a noise-only scan or region,
-    then air in the scan, then the tissue itself. In doubt, the floor is set low.
+    The best evidence is used: the given values, then a noise-only scan or region, then
+    air and voids, then tissue that has fallen to the floor, then the scatter of tissue.
+    In doubt, the floor is set low, with a warning that it is probably still there.
 
     Parameters
     ----------
@@ -49,7 +61,7 @@ def estimate_noise(
     noise_scan : array_like, optional
         Magnitudes acquired without excitation, on the data's intensity scale.
     noise_mask : array_like of the data's spatial shape, optional
-        A region of the data that holds only noise.
+        Air, a void, or tissue that has fallen to the floor by the highest b-value.
 
     Returns
     -------
@@ -61,6 +73,11 @@ def estimate_noise(
     ValueError
         If the noise scan or mask contradicts the data. A given value that does so
         is kept, with a warning.
+
+    Warns
+    -----
+    HiddenFloorWarning
+        If nothing in the scan shows its floor.
     """
     if gtab is not None and not isinstance(gtab, GradientTable):
         raise ValueError(
@@ -76,74 +93,41 @@ def estimate_noise(
         )
     level, level_factors = separate("sigma", sigma, data.shape)
     coils, coil_factors = separate("n_coils", n_coils, data.shape)
+    series = np.atleast_2d(data)
+    region = None
+    if noise_mask is not None:
+        region = np.atleast_1d(as_mask(noise_mask, data.shape[:-1], "noise mask"))
+    bvals = None if gtab is None else np.asarray(gtab.bvals, float)
     evidence = Evidence(
-        np.atleast_2d(data),
-        None if gtab is None else np.asarray(gtab.bvals, float),
+        Slices.take(series, bvals, region),
         np.zeros((data.shape[-1], 3)) if gtab is None else np.nan_to_num(gtab.bvecs),
-        None
-        if noise_mask is None
-        else as_mask(noise_mask, data.shape[:-1], "noise mask"),
+        None if coils is None else float(np.median(coils)),
     )
-    if level is not None and (message := contradiction(level, evidence.sigmas_shown())):
-        warnings.warn(f"The given sigma {message} It is used as given.", stacklevel=2)
-    if level is not None and coils is not None:
-        noise = NoiseEstimate(level, coils, "user")
-    else:
-        noise = _best(evidence, noise_scan, coils)
-        if level is not None:
-            noise = _with_sigma(noise, level, evidence)
-        elif coils is not None:
-            noise = _with_coils(noise, coils)
-    noise = replace(noise, has_floor=noise.has_floor and not evidence.is_real_valued)
-    if level_factors is None and coil_factors is None:
-        return noise
-    # What is not given by volume keeps the floor, as averaging magnitudes does.
-    base, ones = float(np.median(noise.base_n_coils)), np.ones(data.shape[-1])
-    if level is None:
-        level_factors = floor_mean(base) / floor_mean(base * np.asarray(coil_factors))
-    elif coils is None and (evidence.air or noise.variance_ratio is not None):
-        means = floor_mean(base) / np.asarray(level_factors)
-        coil_factors = np.array([coils_at_mean(mean) / base for mean in means])
-    factors = [ones if f is None else f for f in (level_factors, coil_factors)]
-    return replace(noise, variance_ratio=None, volume_factors=np.stack(factors))
-
-
-def _best(
-    evidence: Evidence, noise_scan: Any, n_coils: float | Floats | None
-) -> NoiseEstimate:
+    noise = best_estimate(evidence, region)
     if noise_scan is not None:
-        return from_noise_scan(evidence, noise_scan)
-    if evidence.air is not None:
-        return from_air(evidence, evidence.air)
-    return from_tissue(evidence, None if n_coils is None else float(np.median(n_coils)))
+        noise = _from_noise_scan(evidence, noise, noise_scan)
+    noise = with_given(evidence, noise, level, coils)
+    if level_factors is not None or coil_factors is not None:
+        noise = by_volume(noise, (level, level_factors), (coils, coil_factors))
+    if not noise.floor_found:
+        warnings.warn(HIDDEN_FLOOR, HiddenFloorWarning, stacklevel=2)
+    if evidence.is_real_valued:
+        return replace(noise, has_floor=False)
+    return replace(noise, zero_level=evidence.slices.zero_level)
 
 
-def _with_sigma(
-    found: NoiseEstimate, sigma: float | Floats, evidence: Evidence
+def _from_noise_scan(
+    evidence: Evidence, found: NoiseEstimate, scan: Any
 ) -> NoiseEstimate:
-    """Return the user's sigma, with the coil count that keeps the floor found."""
-    given = replace(found, base_sigma=sigma, source="user")
-    if found.source in ("tissue", "none") and found.base_n_coils == 1:
-        return given  # no floor was measured
-    ratio = np.asarray(found.base_sigma / sigma)
-    if ratio.ndim and evidence.bvals is not None:
-        tissue = above_floor(evidence.data, evidence.bvals, found)
-        ratio = ratio[tissue] if tissue.any() else ratio
-    mean = np.median(ratio) * floor_mean(found.base_n_coils)
-    return replace(given, base_n_coils=coils_at_mean(mean))
-
-
-def _with_coils(found: NoiseEstimate, n_coils: float | Floats) -> NoiseEstimate:
-    """Return the user's coil count, with the sigma that keeps the floor found."""
-    if found.source in ("tissue", "none"):
-        return replace(found, base_n_coils=n_coils, has_floor=True)
-    typical = float(np.median(n_coils))
-    if abs(np.log(typical / found.base_n_coils)) > np.log(_COILS_AGREE_WITHIN):
-        warnings.warn(
-            f"The given n_coils contradicts the data: it is {typical:.3g}, but the "
-            f"noise shows about {found.base_n_coils:.3g}. It is an effective number, "
-            "not the coil's channel count. Sigma is set so that the floor is right.",
-            stacklevel=3,
-        )
-    sigma = found.base_sigma * floor_mean(found.base_n_coils) / floor_mean(n_coils)
-    return replace(found, base_sigma=sigma, base_n_coils=n_coils)
+    """Read a noise-only scan, and refuse one that the data contradict."""
+    sigma, n_coils = read_noise_scan(scan, evidence.slices.shape)
+    if message := contradiction(evidence, found, sigma, n_coils, _SCAN_AGREES_WITHIN):
+        raise ValueError(f"The noise scan {message} Leave it out, or rescale it.")
+    return NoiseEstimate(
+        sigma,
+        n_coils,
+        "noise scan",
+        found.variance_ratio,
+        floor_ratio=found.floor_ratio,
+        correlation=found.correlation,
+    )

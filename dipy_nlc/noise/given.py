@@ -1,15 +1,21 @@
 """The user's own sigma and coil count."""
 
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dipy_nlc.arrays import Floats
-from dipy_nlc.noise.law import LEAST_COILS, MOST_COILS
+from dipy_nlc.noise.evidence import Evidence
+from dipy_nlc.noise.profile import SIGNIFICANT
+from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.noise.slices import Slices
+from dipy_nlc.physics.moments import LEAST_COILS, MOST_COILS, coils_at_mean, floor_mean
+
+_COILS_AGREE_WITHIN = 1.6
 
 Given = tuple[float | Floats | None, Floats | None]
-
-_TOO_HIGH, _TOO_LOW = 1.8, 0.4  # of what the data show
 
 
 def check_values(name: str, value: Any) -> None:
@@ -69,13 +75,89 @@ def separate(name: str, value: Any, shape: tuple[int, ...]) -> Given:
     )
 
 
-def contradiction(sigma: float | Floats, shown: Floats) -> str | None:
-    """Say how a sigma disagrees with all of those that the data show, if it does."""
-    claimed = np.median(sigma)
-    if not len(shown) or _TOO_LOW * shown.min() <= claimed <= _TOO_HIGH * shown.max():
+def with_given(
+    evidence: Evidence,
+    found: NoiseEstimate,
+    sigma: float | Floats | None,
+    n_coils: float | Floats | None,
+) -> NoiseEstimate:
+    """Put the given values into an estimate; one alone leaves the floor as found."""
+    measured = found.source not in ("tissue", "none")
+    if sigma is not None:
+        if message := contradiction(evidence, found, sigma, n_coils):
+            message = f"The given sigma {message} It is used as given."
+            warnings.warn(message, stacklevel=3)
+        if n_coils is not None:
+            return NoiseEstimate(sigma, n_coils, "user", correlation=found.correlation)
+        n_coils = found.base_n_coils
+        if measured or n_coils != 1:
+            change = _typical_ratio(evidence.slices, found, sigma)
+            n_coils = float(coils_at_mean(floor_mean(n_coils) / change))
+        return replace(found, base_sigma=sigma, base_n_coils=n_coils, source="user")
+    if n_coils is None:
+        return found
+    if not measured:
+        return replace(found, base_n_coils=n_coils, has_floor=True)
+    typical = float(np.median(n_coils))
+    if abs(np.log(typical / found.base_n_coils)) > np.log(_COILS_AGREE_WITHIN):
+        warnings.warn(
+            f"The given n_coils contradicts the data: it is {typical:.3g}, but the "
+            f"noise shows about {found.base_n_coils:.3g}. It is an effective number, "
+            "not the coil's channel count. Sigma is set so that the floor is right.",
+            stacklevel=3,
+        )
+    return found.with_coils(n_coils)
+
+
+def by_volume(noise: NoiseEstimate, sigma: Given, n_coils: Given) -> NoiseEstimate:
+    """Apply factors given by volume; the value that was not given keeps the floor."""
+    on_sigma, on_coils = (1.0 if f is None else f for _, f in (sigma, n_coils))
+    base = float(np.median(noise.base_n_coils))
+    means = floor_mean(base) * (1 if noise.floor_ratio is None else noise.floor_ratio)
+    measured = noise.air_mask is not None or noise.variance_ratio is not None
+    if sigma[0] is None:
+        on_sigma = means / floor_mean(base * on_coils)
+    elif n_coils[0] is None and measured:
+        on_coils = coils_at_mean(means / on_sigma) / base
+    factors = np.stack(np.broadcast_arrays(on_sigma, on_coils))
+    return replace(noise, variance_ratio=None, floor_ratio=None, volume_factors=factors)
+
+
+def _typical_ratio(
+    slices: Slices, found: NoiseEstimate, sigma: float | Floats
+) -> float:
+    """Return the median of a sigma over the one found, where a scan is bright."""
+    brightness = slices.values.mean(-1)
+    bright = brightness >= brightness.mean(where=slices.valid | ~slices.valid.any())
+    return float(
+        np.median((slices.sample(sigma) / slices.sample(found.base_sigma))[bright])
+    )
+
+
+def contradiction(
+    evidence: Evidence,
+    found: NoiseEstimate,
+    sigma: float | Floats,
+    n_coils: float | Floats | None,
+    within: float = 1.3,
+) -> str | None:
+    """Say how a sigma disagrees with the estimate from the scan, if it does."""
+    if found.source == "none":
         return None
-    nearest = shown[np.abs(np.log(shown / claimed)).argmin()]
+    ratio, least = _typical_ratio(evidence.slices, found, sigma), 1 / within
+    if found.source == "tissue" and (boxes := evidence.residuals):
+        chance = np.exp(SIGNIFICANT / np.sqrt(2 * boxes.freedom.sum()))
+        # With no volume to spare, the scatter is only an upper limit.
+        within, least = within * chance, least / chance / (1 if boxes.complete else 20)
+    elif n_coils is not None and ratio > 1:
+        # Averaging and denoising lower the scatter, but the floor still vouches.
+        means = [np.median(floor_mean(n)) for n in (n_coils, found.base_n_coils)]
+        if abs(np.log(ratio * means[0] / means[1])) < np.log(within):
+            return None
+    if least <= ratio <= within:
+        return None
+    claimed = np.median(sigma)
     return (
         f"contradicts the data: it says sigma is {claimed:.4g}, but the scan shows "
-        f"about {nearest:.4g}. Is it on another intensity scale?"
+        f"about {claimed / ratio:.4g}. Is it on another intensity scale?"
     )

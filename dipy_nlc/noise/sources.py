@@ -1,92 +1,200 @@
-"""The noise estimate that each kind of evidence gives."""
+"""The noise estimate that each source of evidence gives, and the rule that chooses."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
-from dipy_nlc.arrays import Floats
-from dipy_nlc.noise.air import Air
-from dipy_nlc.noise.cells import Patches
+from dipy_nlc.arrays import Mask
 from dipy_nlc.noise.evidence import Evidence
-from dipy_nlc.noise.given import contradiction
-from dipy_nlc.noise.pattern import UNIFORM_WITHIN, cell_sigmas, smooth, to_voxels
+from dipy_nlc.noise.field import Field, Readings, fit_field
+from dipy_nlc.noise.plateaus import Plateaus, find_plateaus, read_plateau
+from dipy_nlc.noise.profile import Profile
+from dipy_nlc.noise.region import Floor
+from dipy_nlc.noise.residuals import Residuals, measure_residuals
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.noise.scan import read_noise_scan
+from dipy_nlc.noise.slices import Slices
 from dipy_nlc.noise.sparse import model_spread
-from dipy_nlc.noise.tissue import find_coils
+from dipy_nlc.noise.tissue import box_sigmas
+from dipy_nlc.noise.voids import Voids, find_voids, read_void
+from dipy_nlc.physics.moments import coils_at_mean, coils_at_sharpness, floor_mean
 
-_STEP_AT_SKIN = 1.4
-_LEAST_VOLUMES_FOR_PATTERN = 5
-
-
-def _map(evidence: Evidence, patches: Patches, grid: Floats) -> Floats:
-    assert evidence.image is not None
-    voxels = to_voxels(grid, patches.centres, evidence.image.shape[:-1])
-    return voxels.reshape(evidence.data.shape[:-1])
-
-
-def from_noise_scan(evidence: Evidence, noise_scan: Any) -> NoiseEstimate:
-    """Read a noise-only scan, and refuse one that the data contradict."""
-    sigma, n_coils, typical = read_noise_scan(noise_scan, evidence.data.shape[:-1])
-    shown = evidence.sigmas_shown()
-    if evidence.air and not len(shown):
-        shown = np.array([1, 2]) * evidence.air.sigma
-    if message := contradiction(typical, shown):
-        raise ValueError(f"The noise scan {message} Leave it out, or rescale it.")
-    return NoiseEstimate(sigma, n_coils, "noise scan", evidence.averaging)
+_AGREE_WITHIN = np.log(1.25)  # two readings of sigma, or of the floor
+_LEAST_ERROR = 0.02  # of a box's scatter, from what the basis and the motion leave
+_VAGUE = 0.3  # the standard error of log N
+_MATTERS = 0.1  # the share that a floor adds to the darkest tissue's signal
+_DENOISED = 0.25  # the correlation 3 to 4 voxels apart; zero-filling reaches less far
 
 
-def from_air(evidence: Evidence, air: Air) -> NoiseEstimate:
-    """Take N from the air, and sigma too unless it rises inside the body."""
-    source = "air" if evidence.region is None else "noise mask"
-    noise = NoiseEstimate(
-        air.sigma, air.n_coils, source, air.variance_ratio, air_mask=air.mask
-    )
-    if air.smoothed or evidence.data.shape[-1] < _LEAST_VOLUMES_FOR_PATTERN:
-        return noise
-    if (patches := evidence.patches) is None:
-        return noise
-    ratio = evidence.by_volume(air.variance_ratio)
-    sigmas, trust = cell_sigmas(patches, evidence.cells, air.n_coils, ratio)
-    grid, low, high = smooth(patches, sigmas, trust)
-    low, high = low / air.sigma, high / air.sigma
-    if high < UNIFORM_WITHIN:
-        return noise
-    n_coils = air.n_coils
-    if low > max(_STEP_AT_SKIN, high / low) and n_coils > 1:
-        # A g-factor goes on rising inside the body. A step at the skin comes from
-        # correlated coils, which add variance in tissue and leave the floor as it is.
-        n_coils = max(1.0, n_coils / low**2)
-    sigma = _map(evidence, patches, np.maximum(grid, air.sigma))
-    return replace(
-        noise, base_sigma=sigma, base_n_coils=n_coils, source=f"{source} and tissue"
-    )
-
-
-def from_tissue(evidence: Evidence, n_coils: float | None) -> NoiseEstimate:
-    """Take sigma from the tissue's scatter, and N too unless it is given."""
-    has_floor, patches = evidence.has_floor, evidence.patches
-    if patches is None:
-        return NoiseEstimate(np.nan, 1.0, "none", has_floor=has_floor)
-    cells, ratio = evidence.cells, evidence.by_volume(evidence.averaging)
+def best_estimate(evidence: Evidence, region: Mask | None = None) -> NoiseEstimate:
+    """Take the floor from the user's region, voids, plateaus or the scatter."""
+    slices = evidence.slices
     if evidence.is_real_valued:
-        n_coils = None
-    elif n_coils is None and has_floor:
-        n_coils = find_coils(cells, patches.values, ratio)
-    sigmas, trust = cell_sigmas(patches, cells, n_coils, ratio)
-    typical = float(np.quantile(sigmas, 0.5, weights=trust, method="inverted_cdf"))
-    if not cells.complete and evidence.bvals is not None:
-        limit = min(
-            typical, model_spread(patches.values, evidence.bvals, evidence.bvecs)
+        return from_tissue(evidence)
+    if region is not None:
+        return from_region(evidence, region)
+    voids = from_voids(evidence, find_voids(slices))
+    if voids is None:
+        plateaus = find_plateaus(slices, slices.valid)
+        return from_plateaus(evidence, plateaus) or from_tissue(evidence)
+    # Voids are the more exact, unless the scanner has dimmed them.
+    plateaus = find_plateaus(slices, _beside(slices, slices.sample(voids.air_mask)))
+    dimmed = plateaus and _height(slices, plateaus, voids) > _AGREE_WITHIN
+    if dimmed and evidence.tissue:
+        return from_plateaus(evidence, plateaus) or voids
+    return voids
+
+
+def from_region(evidence: Evidence, region: Mask) -> NoiseEstimate:
+    """Read the user's region as a void or a plateau, or refuse it."""
+    slices = evidence.slices
+    mask = slices.sample(region) & slices.valid
+    noise = from_voids(evidence, read_void(slices, mask))
+    if noise is None and (plateau := read_plateau(slices, mask)):
+        noise = from_plateaus(evidence, plateau)
+        # Other plateaus that agree with it map the floor better than the scatter does.
+        wider = noise and from_plateaus(evidence, find_plateaus(slices, slices.valid))
+        if wider and abs(height := _height(slices, plateau, wider)) < _AGREE_WITHIN:
+            noise = replace(wider, base_sigma=wider.base_sigma * float(np.exp(height)))
+    if noise is None:
+        raise ValueError(
+            "The noise mask contradicts the data: it is blank or too small, or it "
+            "holds tissue or a ghost that has not reached the floor at the highest b."
         )
-        sigmas, typical = sigmas * limit / typical, limit
-    noise = NoiseEstimate(
-        typical, n_coils or 1.0, "tissue", evidence.averaging, has_floor
+    mapped = np.ndim(noise.base_sigma) > 0
+    return replace(noise, source="noise mask" + " and tissue" * mapped)
+
+
+def from_voids(evidence: Evidence, voids: Voids | None) -> NoiseEstimate | None:
+    """Take the floor from voids, and its pattern between them from the scatter."""
+    if voids is None:
+        return None
+    slices, boxes, profile = evidence.slices, None, voids.profile
+    tissue = _beside(slices, voids.mask)
+    if slices.bvals is not None and voids.correlation[:, 2:].mean() < _DENOISED:
+        boxes = measure_residuals(slices, evidence.bvecs, tissue)
+    field = _field(slices, profile, voids, boxes)
+    if field.offset < -_AGREE_WITHIN:  # dark tissue that hardly decays
+        return None
+    cross = ndimage.generate_binary_structure(2, 1)[..., None]
+    enclosed = ndimage.binary_fill_holes(tissue, cross)[voids.mask].mean() > 0.5
+    mapped = boxes is not None and np.ndim(field.sigma) > 0
+    source = "voids" if enclosed else "air" + " and tissue" * mapped
+    noise = _estimate(slices, profile, field, source, boxes or voids)
+    if field.offset > _AGREE_WITHIN and boxes and boxes.complete:
+        # Correlated coils add variance in tissue, and leave the floor as it is.
+        noise = noise.with_coils(_matching_coils(noise, field.offset))
+    return replace(noise, air_mask=slices.in_scan(voids.mask))
+
+
+def from_plateaus(
+    evidence: Evidence, plateaus: Plateaus | None
+) -> NoiseEstimate | None:
+    """Take the floor from plateaus, unless the scatter shows it to be lower."""
+    if plateaus is None or not evidence.has_floor:
+        return None
+    slices, tissue, profile = evidence.slices, evidence.tissue, evidence.profile
+    sharpness = plateaus.sharpness * profile.variance_ratio[slices.shell.argmax()]
+    profile = replace(profile, n_coils=float(coils_at_sharpness(sharpness)))
+    boxes = evidence.residuals
+    field = _field(slices, profile, plateaus, boxes)
+    noise = _estimate(slices, profile, field, "plateaus", boxes or plateaus)
+    # Kurtosis and fixed tissue level off too, but scatter as signal does.
+    if tissue is None or evidence.n_coils is not None:
+        refuted = field.offset < -_AGREE_WITHIN
+    else:
+        noise = noise.with_coils(_matching_coils(noise, field.offset))
+        excess = np.log(noise.base_n_coils / (tissue.profile.n_coils or 1))
+        refuted = excess > 3 * tissue.error + 0.1
+    marked = replace(noise, plateau_mask=slices.in_scan(plateaus.mask))
+    return None if refuted else marked
+
+
+def from_tissue(evidence: Evidence) -> NoiseEstimate:
+    """Take all from the scatter, with one coil unless it vouches for more."""
+    slices, boxes, profile = evidence.slices, evidence.residuals, evidence.profile
+    if boxes is None:
+        has_floor = evidence.has_floor
+        return NoiseEstimate(
+            np.nan, 1.0, "none", has_floor=has_floor, floor_found=not has_floor
+        )
+    error = evidence.tissue.error if evidence.tissue else np.inf
+    most = (profile.n_coils or 1) * np.exp(2 * error)
+    if profile.n_coils and evidence.n_coils is None:
+        # A sharp estimate stands; a vague one gives way to its lower limit.
+        lowest = profile.n_coils * np.exp(-2 * max(0.0, error - 0.05))
+        vouched = error < min(_VAGUE, np.log(profile.n_coils) / 3)
+        profile = replace(profile, n_coils=float(lowest) if vouched else 1.0)
+        if np.ptp(profile.variance_ratio) and not vouched:
+            most = np.inf  # complex averages can hide a floor by lowering it with b
+    field = _field(slices, profile, None, boxes)
+    if not boxes.complete and slices.bvals is not None:
+        limit = model_spread(slices.values[slices.valid], slices.bvals, evidence.bvecs)
+        excess = max(1.0, float(np.median(field.sigma)) / limit)
+        field = replace(field, sigma=field.sigma / excess)
+    noise = _estimate(slices, profile, field, "tissue", boxes)
+    if profile.n_coils is None or evidence.n_coils is not None:
+        return noise
+    # Would the highest floor that is still possible matter to the darkest tissue?
+    darkest = np.quantile(boxes.levels.min(2) / np.median(field.sigma), 0.1)
+    most = min(most, coils_at_mean(darkest), 300)
+    hidden = most - profile.n_coils > _MATTERS * darkest**2
+    zeroed = slices.zero_level > np.median(noise.floor)
+    return replace(noise, floor_found=not (hidden or zeroed))
+
+
+def _beside(slices: Slices, voids: Mask) -> Mask:
+    return slices.valid & ~ndimage.maximum_filter(voids, (3, 3, 1))
+
+
+def _height(slices: Slices, plateaus: Plateaus, noise: NoiseEstimate) -> float:
+    """Return the log of the plateaus' level over the floor of an estimate."""
+    floor = slices.sample(noise.mean_floor(int(slices.shell.argmax())))
+    return np.log(plateaus.level[plateaus.mask].mean() / floor[plateaus.mask].mean())
+
+
+def _matching_coils(noise: NoiseEstimate, offset: float) -> float:
+    """Return the N at which the same floor goes with the scatter of the tissue."""
+    found = coils_at_mean(floor_mean(noise.base_n_coils) / np.exp(offset))
+    return float(np.maximum(found, np.minimum(noise.base_n_coils, 1)))
+
+
+def _field(
+    slices: Slices, profile: Profile, floor: Floor | None, boxes: Residuals | None
+) -> Field:
+    """Map sigma from the floor and the scatter, and keep it under every local mean."""
+    unit = float(floor_mean(profile.n_coils or 1))
+    scatter = limits = None
+    if boxes is not None:
+        found = box_sigmas(boxes, profile)
+        errors = np.hypot(found.error, _LEAST_ERROR)
+        scatter = Readings(boxes.centres, found.log_sigma, errors)
+    if profile.n_coils is not None and (seen := boxes or floor):
+        last = slices.last
+        darkest = (slices.filled / profile.floor_ratio)[..., last].mean(-1)
+        variance = (profile.variance_ratio / profile.floor_ratio**2)[last].mean()
+        spread = np.sqrt(variance / last.sum()) / unit
+        everywhere = Floor(slices.valid, darkest, spread, 0, seen.correlation)
+        limits = everywhere.readings(slices, unit)
+    if floor is None:
+        return fit_field(slices.grid, None, scatter, limits)
+    mismatch = np.hypot(floor.error, 0.01 if boxes and boxes.complete else 0.05)
+    readings = floor.readings(slices, unit)
+    return fit_field(slices.grid, readings, scatter, limits, mismatch)
+
+
+def _estimate(
+    slices: Slices, profile: Profile, field: Field, source: str, seen: Residuals | Floor
+) -> NoiseEstimate:
+    sigma = field.sigma
+    return NoiseEstimate(
+        np.reshape(sigma, slices.shape) if np.ndim(sigma) else float(sigma),
+        profile.n_coils or 1.0,
+        source,
+        variance_ratio=profile.variance_ratio
+        if np.ptp(profile.variance_ratio)
+        else None,
+        has_floor=profile.n_coils is not None,
+        floor_ratio=profile.floor_ratio if np.ptp(profile.floor_ratio) else None,
+        correlation=seen.correlation if slices.is_image else None,
     )
-    if patches.box is None or len(ratio) < _LEAST_VOLUMES_FOR_PATTERN:
-        return noise
-    grid, low, high = smooth(patches, sigmas, trust)
-    if high / low < UNIFORM_WITHIN:
-        return noise
-    return replace(noise, base_sigma=_map(evidence, patches, grid))

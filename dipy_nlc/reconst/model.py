@@ -1,6 +1,7 @@
 """What the ADC, IVIM and tensor models share: check, mask, scale, call an estimator."""
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -19,7 +20,7 @@ from dipy_nlc.estimators.devices import choose_device
 from dipy_nlc.estimators.mle import MaximumLikelihood
 from dipy_nlc.estimators.variational import Variational
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.noise.estimate import estimate_noise
+from dipy_nlc.noise.estimate import HiddenFloorWarning, estimate_noise
 from dipy_nlc.noise.given import check_values
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.physics.equation import SignalEquation
@@ -137,9 +138,12 @@ class NLCModel(ReconstModel, Generic[Fit]):
         mask = as_mask(mask, series.shape[:-1])
         check_series(series, self.gtab)
         if noise is None:
-            noise = estimate_noise(
-                series, self.gtab, sigma=self.sigma, n_coils=self.n_coils
-            )
+            # Least squares leaves the floor in, whether or not it is found.
+            action: Any = "ignore" if self.loss == "mse" else None
+            with warnings.catch_warnings(action=action, category=HiddenFloorWarning):
+                noise = estimate_noise(
+                    series, self.gtab, sigma=self.sigma, n_coils=self.n_coils
+                )
         # With no volume to spare, what looks like noise may be this model's own decay.
         spare = series.shape[-1] > len(self.equation_for(self.gtab).centre)
         if noise.source == "tissue" and series.ndim < 3 and not spare:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from dipy_nlc.arrays import Index, Mask, sample
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.noise.body import above_floor
-from dipy_nlc.noise.law import MOST_COILS
 from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.physics.moments import MOST_COILS
 from dipy_nlc.physics.protocol import lowest_b
 from dipy_nlc.reconst.status import Status
 
@@ -66,6 +66,7 @@ class PreparedScan:
         values = self.data[index].T[self._order].astype(float)
         finite = np.isfinite(values).all(0)
         values[:, ~finite] = 0
+        values[(values == 0) & values.any(0)] = self.noise.zero_level
         return values, np.maximum(values[self._low].mean(0), values.mean(0)), finite
 
     def read(self, index: Index) -> tuple[Voxels, Index, NDArray[Any], NDArray[Any]]:

@@ -7,7 +7,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from dipy_nlc.noise.law import floor_mean
 from dipy_nlc.physics.protocol import shells
 from dipy_nlc.reconst.gradients import trace_gradient_table
 from dipy_nlc.report.maps import TITLES
@@ -56,9 +55,10 @@ def _draw_decay(axes: Axes, sample: VoxelSample, group: NDArray[np.intp]) -> Non
         signal = fit.predict(trace_gradient_table(b)).mean(axis=0)
     axes.plot(b, signal, color=BLUE, label="fitted, noise-free")
     noise = fit.noise
-    floor = np.mean(noise.base_sigma * floor_mean(noise.base_n_coils))
-    if noise.has_floor and np.isfinite(floor):
-        axes.axhspan(0, floor, color=GREY, alpha=0.2, lw=0, label="noise floor")
+    order = np.argsort(bvals)
+    floor = np.array([np.mean(noise.mean_floor(volume)) for volume in order])
+    if (floor > 0).all():
+        axes.fill_between(bvals[order], floor, color="0.88", lw=0, label="noise floor")
     axes.set(xlabel=_B_LABEL, ylim=(0, None))
 
 

@@ -43,11 +43,14 @@ _LOSSES = {
     "mse": "a least-squares loss",
 }
 _EVIDENCE = {
-    "noise scan": "a noise-only scan",
-    "noise mask": "a noise-only region {air}",
-    "air": "the air in the images {air}",
-    "tissue": "the tissue signal {mppca}",
+    "noise scan": "a noise-only scan {air}",
+    "noise mask": "a region marked as lying at the noise floor",
+    "air": "the air in the images",
+    "voids": "signal voids in the body",
+    "plateaus": "tissue that had decayed to the noise floor",
+    "tissue": "the scatter of the tissue signal {mppca}",
 }
+_HIDDEN = " The scan did not show its noise floor, which probably remains in the maps."
 
 
 class _Citations(dict[str, str]):
@@ -92,4 +95,4 @@ def _describe_noise(record: Mapping[str, Any]) -> str:
     return (
         f"The noise level was {origin} ({median}sigma = {noise['sigma']:.3g}), with an "
         f"effective number of coils of {noise['n_coils']:.3g}."
-    )
+    ) + ("" if noise["floor_found"] else _HIDDEN)

@@ -10,75 +10,82 @@ from scipy import stats
 
 from dipy_nlc.arrays import sample
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.physics.protocol import lowest_b
+from dipy_nlc.physics.protocol import lowest_b, shells
 from dipy_nlc.report.curves import BLUE, GREY, ORANGE
 from dipy_nlc.report.slices import View, choose_slices
 
-_AIR_VOXELS = 5000
-_LAW_VOXELS = 200
+_SHOWN_VOXELS = 5000
+_CURVE_VOXELS = 200
 _BINS = 60
 
 
 def plot_noise(
     fit: Any, data: NDArray[np.float32], affine: NDArray[np.float64] | None
 ) -> Figure:
-    """Draw where the air was found, its histogram against the law, and sigma's map."""
-    noise, view = fit.noise, View.of(affine, crop_to=None)
-    air = (
-        noise.air_mask if noise.air_mask is not None and noise.air_mask.any() else None
-    )
-    varies = np.ndim(noise.base_sigma) > 0
-    figure = Figure(figsize=(10.7, 3.3), layout="constrained")
-    row = list(figure.subplots(1, 1 + varies + (air is not None), squeeze=False)[0])
-    [index] = choose_slices(fit.mask if air is None else air, 1)
-    axes = row.pop(0)
+    """Draw where the floor was read, its map beside the highest b, and a histogram."""
+    noise, bvals = fit.noise, fit.model.gtab.bvals
+    name, source = "air or voids", noise.air_mask
+    if source is None:
+        name, source = "plateaus", noise.plateau_mask
+    floor = np.broadcast_to(noise.mean_floor(bvals.argmax()), fit.mask.shape)
+    mapped = bool(np.all(floor > 0))
+    figure = Figure(figsize=(10.7, 3.0), layout="constrained")
+    columns = 1 + 2 * mapped + (source is not None)
+    row = list(figure.subplots(1, columns, squeeze=False)[0])
+    view = View.of(affine, crop_to=None)
+    [index] = choose_slices(fit.mask if source is None else source, 1)
     plane = np.nan_to_num(data[:, :, [index]], posinf=0, neginf=0)
-    image = plane[..., lowest_b(fit.model.gtab.bvals)].mean(axis=-1)
+
     # The square root brings out ghosts, which must stay out of the air.
-    brightness = np.sqrt(image.clip(min=0))
-    view.show(axes, brightness, 0, "gray", vmin=0, vmax=np.percentile(brightness, 99.5))
+    axes, image = row[0], np.sqrt(plane[..., lowest_b(bvals)].mean(-1).clip(min=0))
+    view.show(axes, image, 0, "gray", vmin=0, vmax=np.percentile(image, 99.5))
     inside = view.cut(fit.mask, index)
     if min(inside.shape) > 1 and inside.any() and not inside.all():
         axes.contour(inside, [0.5], colors=ORANGE, linewidths=0.8)
-    if air is not None:
-        tint = np.where(air[:, :, [index]], 0.65, np.nan)
+    if source is not None:
+        tint = np.where(source[:, :, [index]], 0.65, np.nan)
         view.show(axes, tint, 0, "Blues", vmin=0, vmax=1, alpha=0.55)
-    found = "no air" if air is None else "air in blue"
-    axes.set_title(f"Slice {index}: {found}, mask in orange", size=10)
-    if varies:
-        axes = row.pop(0)
-        sigma = np.where(fit.mask, noise.base_sigma, np.nan)
-        shown = view.show(axes, sigma, choose_slices(fit.mask, 1)[0], "cividis", vmin=0)
-        figure.colorbar(shown, ax=axes, label="image units", shrink=0.85)
-        axes.set_title("Sigma", size=10)
-    if air is not None:
-        _draw_air_histogram(row.pop(0), data, noise, air)
+        _draw_histogram(row[-1], data, bvals, noise, source)
+    marked = "" if source is None else f"{name} in blue,\n"
+    axes.set_title(f"Slice {index}: {marked}mask in orange", size=10)
+    if mapped:
+        last = shells(bvals) == shells(bvals).max()
+        floor = np.where(plane.any(-1), floor[:, :, [index]], np.nan)
+        limits = {"vmin": 0, "vmax": 2 * np.nanmax(floor, initial=1e-30)}
+        view.show(row[1], plane[..., last].mean(-1), 0, "cividis", **limits)
+        shown = view.show(row[2], floor, 0, "cividis", **limits)
+        figure.colorbar(shown, ax=row[2], label="image units", shrink=0.7)
+        row[1].set_title(f"Image at b = {bvals.max():g}", size=10)
+        row[2].set_title("Its floor", size=10)
     return figure
 
 
-def _draw_air_histogram(
-    axes: Axes, data: NDArray[np.float32], noise: NoiseEstimate, air: NDArray[np.bool_]
+def _draw_histogram(
+    axes: Axes,
+    data: NDArray[np.float32],
+    bvals: NDArray[np.float64],
+    noise: NoiseEstimate,
+    source: NDArray[np.bool_],
 ) -> None:
-    values = data[sample(air, _AIR_VOXELS)].astype(float)
-    if noise.variance_ratio is not None:  # averaged volumes follow a narrower law
-        values = values[:, noise.variance_ratio > 0.9 * noise.variance_ratio.max()]
+    """Draw the source voxels at the highest b, and the distribution that was fitted."""
+    values = data[sample(source, _SHOWN_VOXELS)].astype(float)
+    values = values[:, shells(bvals) == shells(bvals).max()]
     values = values[np.isfinite(values)]
     edges = _bin_edges(values)
-    axes.hist(values, edges.tolist(), density=True, color=GREY, alpha=0.5, label="air")
-    local = noise[sample(air, _LAW_VOXELS)]
+    label = "the blue voxels"
+    axes.hist(values, edges.tolist(), density=True, color=GREY, alpha=0.5, label=label)
+    local = noise[sample(source, _CURVE_VOXELS)]
     sigma, n_coils = (
-        np.reshape(level, (-1, 1)) for level in (local.base_sigma, local.base_n_coils)
+        np.broadcast_to(level, (*np.shape(level)[:-1], len(bvals)))[
+            ..., [bvals.argmax()]
+        ]
+        for level in (local.sigma, local.n_coils)
     )
-    x = np.linspace(edges[0], edges[-1], 300)
-    if noise.has_floor:
-        x = x[x > 0]
-        law = stats.chi.pdf(x, 2 * n_coils, scale=sigma)
-    else:
-        law = stats.norm.pdf(x, scale=sigma)
-    label = f"law for sigma = {np.median(sigma):.3g}, N = {np.median(n_coils):.3g}"
+    x = np.linspace(max(edges[0], 0), edges[-1], 300)[1:]
+    density = np.atleast_2d(stats.chi.pdf(x, 2 * n_coils, scale=sigma)).mean(axis=0)
     top = axes.get_ylim()[1]
-    axes.plot(x, law.mean(axis=0), color=BLUE, label=label)
-    axes.set(xlabel="signal (image units)", ylabel="density", ylim=(0, 1.35 * top))
+    axes.plot(x, density, color=BLUE, label="pure noise")
+    axes.set(xlabel=f"signal at b = {bvals.max():g}", yticks=[], ylim=(0, 1.35 * top))
     axes.legend(frameon=False, loc="upper right")
 
 

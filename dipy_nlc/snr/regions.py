@@ -5,7 +5,8 @@ from dipy.segment.threshold import otsu
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
-from dipy_nlc.noise.air import find_air
+from dipy_nlc.noise.slices import Slices
+from dipy_nlc.noise.voids import find_air
 from dipy_nlc.snr.air import air_fault
 from dipy_nlc.snr.inputs import Image, Mask, as_image, in_plane, plane_axes
 
@@ -84,8 +85,9 @@ def place_air_region(series: Image, signal: Mask) -> tuple[Mask, str]:
     # A frame of zeros leaves the rest of the air usable; wholesale zeroing does not.
     if outside.size and (outside.min() < 0 or np.mean(outside == 0) >= 0.5):
         return nothing, air_fault(outside)
-    if (found := find_air(series)) is not None:
-        return found.mask & ~signal, ""
+    slices = Slices.take(series, None)
+    if (found := find_air(slices)) is not None:
+        return slices.in_scan(found.mask) & ~signal, ""
     # At low SNR, darkness alone does not tell air from tissue, but position can.
     corners = _corners(inside)
     if corners.sum() >= FEWEST_CORNER_VOXELS and _is_featureless(

@@ -76,7 +76,8 @@ class CorrectFlow(NLCWorkflow):
         noise_scan : string, optional
             A noise-only scan on the same intensity scale.
         noise_mask : string, optional
-            A mask of voxels that hold only noise.
+            A mask of air, of a void such as bone or gas, or of tissue that has fallen
+            to the floor by the highest b-value.
         out_dir : string, optional
             The output folder.
         out_corrected : string, optional

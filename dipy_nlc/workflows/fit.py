@@ -110,7 +110,8 @@ class FitFlow(NLCWorkflow):
         noise_scan : string, optional
             A noise-only scan on the same intensity scale.
         noise_mask : string, optional
-            A mask of voxels that hold only noise.
+            A mask of air, of a void such as bone or gas, or of tissue that has fallen
+            to the floor by the highest b-value.
         labels : string, optional
             An image of numbered regions, whose statistics go into one table.
         label_names : variable string, optional

@@ -40,6 +40,8 @@ class NoiseFlow(NLCWorkflow):
         out_sigma: str = "sigma.nii.gz",
         out_n_coils: str = "n_coils.nii.gz",
         out_air_mask: str = "air_mask.nii.gz",
+        out_plateau_mask: str = "plateau_mask.nii.gz",
+        out_floor: str = "floor.nii.gz",
         out_snr: str = "snr.nii.gz",
         out_noise: str = "noise.json",
     ) -> None:
@@ -67,7 +69,8 @@ class NoiseFlow(NLCWorkflow):
         noise_scan : string, optional
             A noise-only scan on the same intensity scale.
         noise_mask : string, optional
-            A mask of voxels that hold only noise.
+            A mask of air, of a void such as bone or gas, or of tissue that has fallen
+            to the floor by the highest b-value.
         out_dir : string, optional
             The output folder.
         out_sigma : string, optional
@@ -76,6 +79,10 @@ class NoiseFlow(NLCWorkflow):
             Name of the map of the effective number of coils.
         out_air_mask : string, optional
             Name of the mask of the voxels that were taken for pure noise.
+        out_plateau_mask : string, optional
+            Name of the mask of tissue that was taken to fall to the floor.
+        out_floor : string, optional
+            Name of the map of the floor's mean at the highest b-value.
         out_snr : string, optional
             Name of the map of the noise-free signal at the lowest b-value over sigma.
         out_noise : string, optional
@@ -98,6 +105,8 @@ class NoiseFlow(NLCWorkflow):
             "out_sigma": out_sigma,
             "out_n_coils": out_n_coils,
             "out_air_mask": out_air_mask,
+            "out_plateau_mask": out_plateau_mask,
+            "out_floor": out_floor,
             "out_snr": out_snr,
         }
         check_image_names(images)
@@ -129,5 +138,7 @@ def _measure(
     sigma = np.where(np.greater(noise.base_sigma, 0), noise.base_sigma, np.nan)
     snr = np.sqrt(power.clip(min=0)) / sigma
     record = {**scan.describe_noise(doubts()), "inputs": describe_files(files)}
-    save_noise(outputs, noise, scan.image, record, {"out_snr": snr})
+    floor = noise.mean_floor(0 if bvals is None else int(bvals.argmax()))
+    maps = {"out_floor": np.asarray(floor), "out_snr": snr}
+    save_noise(outputs, noise, scan.image, record, maps)
     return doubts()

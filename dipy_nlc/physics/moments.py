@@ -1,12 +1,10 @@
-"""Moments of the non-central chi law on NumPy arrays, in units of sigma."""
+"""Moments of the non-central chi distribution on NumPy arrays, in units of sigma."""
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 from scipy.special import poch
 
 from dipy_nlc.arrays import Floats
@@ -69,32 +67,34 @@ def power_at_mean(mean: Floats, n_coils: ArrayLike) -> Floats:
     return mean**2 + variance_at_mean(mean, n_coils) - 2 * np.asarray(n_coils)
 
 
-def _solve(rising: Callable[[float], Any], target: float) -> float:
-    """Return the coil count at which a rising function comes nearest to a target."""
-    target = np.clip(target, rising(LEAST_COILS), rising(MOST_COILS))
-    return brentq(lambda n_coils: rising(n_coils) - target, LEAST_COILS, MOST_COILS)
+def _invert(rising: Callable[[Floats], Floats], target: ArrayLike) -> Floats:
+    """Return the coil counts at which a rising function comes nearest to a target."""
+    n_coils = np.geomspace(LEAST_COILS, MOST_COILS, 2000)
+    log_target = np.log(np.maximum(target, 1e-300))
+    return np.exp(np.interp(log_target, np.log(rising(n_coils)), np.log(n_coils)))
 
 
-def coils_at_mean(mean: ArrayLike) -> float:
+def coils_at_mean(mean: ArrayLike) -> Floats:
     """Return the coil count at which pure noise has this mean."""
-    return _solve(floor_mean, float(np.asarray(mean)))
+    return _invert(floor_mean, mean)
 
 
-def _floor_sharpness(n_coils: float) -> float:
-    return float(floor_mean(n_coils) ** 2 / floor_variance(n_coils))
+def floor_sharpness(n_coils: ArrayLike) -> Floats:
+    """Return the squared mean of pure noise over its variance: about 4N."""
+    return floor_mean(n_coils) ** 2 / floor_variance(n_coils)
 
 
-def averaged_law(n_coils: float, variance_ratio: Floats) -> Floats:
+def coils_at_sharpness(sharpness: ArrayLike) -> Floats:
+    """Return the coil count at which pure noise has this ``floor_sharpness``."""
+    return _invert(floor_sharpness, sharpness)
+
+
+def averaging_factors(n_coils: float, variance_ratio: Floats) -> Floats:
     """Return factors on sigma and N, as (2, volumes), that mimic averaged magnitudes.
 
     Averaging keeps the mean of the floor, not its root mean square, so the mean and
     the variance are matched there.
     """
-    sharpness = _floor_sharpness(n_coils)
-    ratios, inverse = np.unique(variance_ratio, return_inverse=True)
-    coils = np.array(
-        [n_coils if k == 1 else _solve(_floor_sharpness, sharpness / k) for k in ratios]
-    )
-    return np.stack([floor_mean(n_coils) / floor_mean(coils), coils / n_coils])[
-        :, inverse
-    ]
+    coils = coils_at_sharpness(floor_sharpness(n_coils) / variance_ratio)
+    coils = np.where(variance_ratio == 1, n_coils, coils)
+    return np.stack([floor_mean(n_coils) / floor_mean(coils), coils / n_coils])

@@ -1,0 +1,56 @@
+"""How the noise changes from shell to shell, in the steps that averaging makes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dipy_nlc.arrays import Floats, Mask
+from dipy_nlc.physics.moments import variance_at_mean
+
+LEAST_STEP = np.log(1.25)  # in variance; from three averages to four is 1.33
+SIGNIFICANT = 4.0  # standard errors
+
+
+@dataclass(frozen=True)
+class Profile:
+    """All of a scan's noise but its level, which may vary from place to place.
+
+    Attributes
+    ----------
+    n_coils : float or None
+        Of the noisiest volume. None for Gaussian noise.
+    variance_ratio, floor_ratio : ndarray, shape (volumes,)
+        Each volume's variance, and its floor's mean, over those of that volume.
+    """
+
+    n_coils: float | None
+    variance_ratio: Floats
+    floor_ratio: Floats
+
+    def variance(self, means: Floats, sigma: Floats) -> Floats:
+        """Return the variance of magnitudes with these (..., volumes) means."""
+        plain = sigma**2 * self.variance_ratio * np.ones_like(means)
+        if self.n_coils is None:
+            return plain
+        return plain * variance_at_mean(
+            means / (sigma * self.floor_ratio), self.n_coils
+        )
+
+
+def significant(values: Floats, covariance: Floats, least: Floats | float) -> Mask:
+    """Mark the estimates that stand out, after setting the others to 0 one by one.
+
+    Each must exceed both its standard errors and ``least``.
+    """
+    kept = np.ones(len(values), bool)
+    while kept.any():
+        errors = np.sqrt(np.diag(covariance).clip(1e-300))
+        margin = np.abs(values) / np.maximum(SIGNIFICANT * errors, least)
+        weakest = np.where(kept, margin, np.inf).argmin()
+        if margin[weakest] > 1:
+            break
+        kept[weakest] = False
+        gain = covariance[weakest] / errors[weakest] ** 2
+        values = values - gain * values[weakest]
+        covariance = covariance - np.outer(gain, covariance[weakest])
+    return kept

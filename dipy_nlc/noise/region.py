@@ -1,0 +1,191 @@
+"""The mean and the scatter of voxels that lie at the floor."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import ndimage
+from scipy.special import gammainc
+
+from dipy_nlc.arrays import Floats, Mask
+from dipy_nlc.noise.correlation import correlated_voxels, measure_correlation
+from dipy_nlc.noise.field import Readings
+from dipy_nlc.noise.profile import SIGNIFICANT
+from dipy_nlc.noise.slices import Slices
+from dipy_nlc.physics.moments import coils_at_sharpness, floor_mean
+
+LEAST_SAMPLES = 60
+WINDOWS = (3, 7)  # voxels; the first finds edges, and the second faint signal
+_GRADIENT = 0.06  # by which the floor may rise within half a box
+_LEAST_ERROR = 0.01  # of a box's mean, from ghosts and partial volume
+
+
+def local_mean(image: Floats, mask: Mask, size: int) -> tuple[Floats, Floats]:
+    """Return the mean over a mask in the window around each voxel, and the count."""
+    total, count = (
+        ndimage.uniform_filter(x, (size, size, 1), mode="constant") * size**2
+        for x in (np.where(mask, image, 0), mask.astype(float))
+    )
+    return np.where(count > 0.5, total, 0) / np.maximum(count, 1), np.maximum(count, 1)
+
+
+def ratio(image: Floats, level: Floats) -> Floats:
+    """Return an image over a level, and 0 where there is no level."""
+    return image / np.where(level > 0, level, np.inf)
+
+
+def not_above(
+    image: Floats,
+    limit: Floats | float,
+    spread: Floats | float,
+    candidates: Mask,
+    valid: Mask,
+) -> Mask:
+    """Mark candidates around which an image is no higher than ``limit``, but by chance.
+
+    ``spread`` is the standard deviation of one voxel.
+    """
+    excess, among = image - limit, valid
+    for size in WINDOWS:
+        mean, count = local_mean(excess, among, size)
+        among = candidates & among & (mean <= SIGNIFICANT * spread / np.sqrt(count))
+    return among
+
+
+def lower_envelope(
+    slices: Slices, image: Floats, spread: float, candidates: Mask
+) -> Mask:
+    """Drop the candidates that are brighter than anything nearby, as fat is.
+
+    ``spread`` is one voxel's standard deviation over its mean.
+    """
+    mean, count = local_mean(image, slices.valid, 5)
+    highest = mean * (1 + _GRADIENT + 2.5 * spread / np.sqrt(count))
+    highest = np.where(slices.valid, highest, np.inf)
+    limit = ndimage.minimum_filter(highest, (slices.side + 1, slices.side + 1, 1))
+    kept = not_above(ratio(image, limit), 1, spread, candidates, slices.valid)
+    return ndimage.binary_opening(kept, np.ones((2, 2, 1)))
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Each volume's moments in a region, in units of the local level.
+
+    Attributes
+    ----------
+    mask : ndarray of bool, shape (x, y, slices)
+        The region, less any voxels with spikes.
+    mean, variance : ndarray, shape (volumes,)
+        As they would be without rounding and thresholds.
+    stored_mean : ndarray, shape (volumes,)
+        The mean of ``Slices.filled``.
+    correlation : ndarray, shape (2, lags)
+    shared : float
+        The correlation between volumes, which anatomy has and noise has not.
+    """
+
+    mask: Mask
+    mean: Floats
+    variance: Floats
+    stored_mean: Floats
+    correlation: Floats
+    shared: float
+
+    @property
+    def independent(self) -> float:
+        """How many independent voxels the region is worth."""
+        return self.mask.sum() / correlated_voxels(self.correlation)
+
+
+def read_moments(slices: Slices, mask: Mask, volumes: Mask) -> Moments | None:
+    """Read a region whose ``volumes`` show the floor; None if it is too small."""
+    if mask.sum() * volumes.sum() < LEAST_SAMPLES:
+        return None
+    shown = slices.filled[..., volumes]
+    image, peak, window = shown.mean(-1), shown.max(-1), slices.side | 1
+    # A spike or a steep edge would swamp the variance.
+    level = local_mean(image, mask, window)[0]
+    relative = ratio(peak - slices.grey_level, level)
+    middle, high = np.quantile(relative[mask], [0.5, 0.95])
+    mask = mask & (relative <= high + 3 * (high - middle))
+    level = local_mean(image, mask, window)[0]
+    roughness = local_mean((ratio(image, level) - 1) ** 2, mask, window)[0]
+    mask = mask & (roughness <= 3 * np.median(roughness[mask])) & (level > 0)
+    if mask.sum() * volumes.sum() < LEAST_SAMPLES:
+        return None
+    level = local_mean(image, mask, window)[0]
+    values = slices.filled[mask] / level[mask][:, None]
+    stored_mean = values.mean(0)
+    if not np.ptp(values[:, volumes]) or stored_mean.min() <= 0:
+        return None
+    residuals = np.zeros((*mask.shape, min(4, volumes.sum())))
+    residuals[mask] = (values - stored_mean)[:, volumes][:, -4:]
+    correlation = measure_correlation(
+        slices.boxes(residuals), slices.boxes(mask)[..., None]
+    )
+    unit = np.sqrt(np.mean(level[mask] ** -2.0))
+    mean, variance = _uncensored(
+        values, slices.values[mask] == 0, slices.threshold * unit
+    )
+    # What the volumes share is a gradient or a ghost, and not noise.
+    spread = np.sqrt(values.var(0)[volumes] + 1e-12)
+    together = ((values - stored_mean)[:, volumes] / spread).sum(1).var() - len(spread)
+    shared = together / max(len(spread) * (len(spread) - 1), 1)
+    excess = shared / np.mean(1 / spread) ** 2 + (slices.grey_level * unit) ** 2 / 12
+    variance = np.maximum(variance - excess, variance / 2) + 1e-12
+    correlation *= slices.is_image
+    return Moments(mask, mean, variance, stored_mean, correlation, float(shared))
+
+
+def _uncensored(values: Floats, zero: Mask, threshold: float) -> tuple[Floats, Floats]:
+    """Return the mean and variance of (voxels, volumes), allowing for zeroed samples.
+
+    Expectation-maximisation gives these the moments of pure noise below ``threshold``.
+    """
+    mean, variance, share = values.mean(0), values.var(0) + 1e-12, zero.mean(0)
+    first, second = ((values**k * ~zero).mean(0) for k in (1, 2))
+    for _ in range(30 if share.any() else 0):
+        n_coils = coils_at_sharpness(mean**2 / variance)
+        sigma = mean / floor_mean(n_coils)
+        below = gammainc(
+            n_coils + np.array([[0], [0.5], [1]]), (threshold / sigma) ** 2 / 2
+        )
+        seen = below[0] > 1e-200
+        below = np.where(seen, below / np.where(seen, below[0], 1), 1)
+        power = second + share * np.minimum(
+            below[2] * 2 * n_coils * sigma**2, threshold**2
+        )
+        mean = first + share * np.minimum(below[1] * mean, threshold)
+        variance = np.maximum(power - mean**2, 1e-12)
+    return mean, variance
+
+
+@dataclass(frozen=True)
+class Floor:
+    """Voxels that show the floor.
+
+    Attributes
+    ----------
+    mask : ndarray of bool, shape (x, y, slices)
+    level : ndarray, shape (x, y, slices)
+        In the mask, each voxel's reading of the floor's mean.
+    spread : float
+        The standard deviation of such a reading, over its mean.
+    error : float
+        The relative error of the sigma that their own scatter gives.
+    correlation : ndarray, shape (2, lags)
+    """
+
+    mask: Mask
+    level: Floats
+    spread: float
+    error: float
+    correlation: Floats
+
+    def readings(self, slices: Slices, mean_over_sigma: float) -> Readings:
+        """Return the sigma that the level implies in each box."""
+        means, count = slices.box_means(self.level, self.mask)
+        used = means > 0
+        independent = count[used] / correlated_voxels(self.correlation)
+        errors = np.hypot(self.spread / np.sqrt(independent), _LEAST_ERROR)
+        values = np.log(means[used] / mean_over_sigma)
+        return Readings(slices.centres(self.mask).T[used], values, errors)

@@ -1,0 +1,174 @@
+"""The bounded part of a scan from which its noise is estimated."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from dipy_nlc.arrays import Floats, Mask, usable
+from dipy_nlc.physics.protocol import shells
+
+_MOST_SAMPLES = 2_500_000
+_MOST_VOXELS = 2**17
+_LIST_SLICE = (100, 10)  # a list taken from an image keeps its air in long runs
+_BLANK_RUN = 13  # voxels
+_MOSTLY_ZERO = 0.7
+_SPIKE = 100.0  # times the brightest tissue
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Evenly spaced slices of an image, or runs of a list folded into slices.
+
+    Attributes
+    ----------
+    values : ndarray, shape (x, y, slices, volumes)
+        0 where a voxel is not valid.
+    valid : ndarray of bool, shape (x, y, slices)
+        The voxels that are finite, and neither blanked nor next to a blank.
+    index : ndarray of int, shape (x, y, slices)
+        Each voxel's flat index in the scan.
+    shape : tuple of int
+        The scan's spatial shape.
+    is_image : bool
+        False if the voxels' places mean nothing.
+    bvals : ndarray, shape (volumes,), or None
+    """
+
+    values: Floats
+    valid: Mask
+    index: NDArray[np.intp]
+    shape: tuple[int, ...]
+    is_image: bool
+    bvals: Floats | None
+
+    @classmethod
+    def take(
+        cls, data: NDArray[Any], bvals: Floats | None, region: Mask | None = None
+    ) -> "Slices":
+        """Sample (..., volumes), with slices that cut ``region`` among them."""
+        shape, size = data.shape[:-1], data[..., 0].size
+        is_image = len(shape) > 1 and min(shape[:2]) >= _LIST_SLICE[1]
+        plane = shape[:2] if is_image else _LIST_SLICE
+        area = plane[0] * plane[1]
+        depth = -(-size // area)
+        most = max(3, min(_MOST_VOXELS, _MOST_SAMPLES // data.shape[-1]) // area)
+        chosen = np.empty(0, np.intp)
+        for mask in [data[..., 0] != 0] + ([] if region is None else [region]):
+            if is_image:
+                filled = np.flatnonzero(mask.any((0, 1)))
+            else:
+                filled = np.unique(np.flatnonzero(mask) // area)
+            filled = filled if len(filled) else np.arange(depth)
+            spaced = ((np.arange(most) + 0.5) * len(filled) / most).astype(int)
+            chosen = np.union1d(chosen, filled[spaced])
+        within = np.arange(area).reshape(*plane, 1)
+        index = within * depth + chosen if is_image else within + chosen * area
+        values = data[np.unravel_index(index % size, shape)].astype(float)
+        valid = usable(values) & (index < size)
+        peaks = np.abs(values).max(-1)
+        if valid.any():
+            valid &= peaks <= _SPIKE * np.quantile(peaks[valid], 0.999, method="lower")
+        if is_image:
+            valid &= ~_blanked(values)
+        values[~valid] = 0
+        return cls(values, valid, index % size, shape, is_image, bvals)
+
+    def sample(self, image: Any) -> NDArray[Any]:
+        """Return the part of a number or a map of the scan that these slices hold."""
+        return np.broadcast_to(image, self.shape)[
+            np.unravel_index(self.index, self.shape)
+        ]
+
+    def in_scan(self, mask: Mask) -> Mask:
+        """Return a mask of these slices on the scan's own grid."""
+        whole = np.zeros(self.shape, bool)
+        whole.flat[self.index[mask]] = True
+        return whole
+
+    @cached_property
+    def shell(self) -> NDArray[np.intp]:
+        """Each volume's shell; all are one without b-values."""
+        if self.bvals is None:
+            return np.zeros(self.values.shape[-1], int)
+        return shells(self.bvals)
+
+    @property
+    def last(self) -> Mask:
+        """The volumes of the highest shell."""
+        return self.shell == self.shell.max()
+
+    @cached_property
+    def _least_values(self) -> Floats:
+        return np.unique(self.values[self.values > 0])[:1000]
+
+    @cached_property
+    def grey_level(self) -> float:
+        """The step to which values were rounded; negligible if they were not."""
+        steps = np.diff(self._least_values)
+        return float(np.median(steps)) if len(steps) > 3 else 0.0
+
+    @cached_property
+    def threshold(self) -> float:
+        """The value below which rounding or the scanner wrote 0."""
+        least = self._least_values[:1].sum()
+        return float(max(least - self.grey_level / 2, least / 2))
+
+    @cached_property
+    def zero_level(self) -> float:
+        """About the mean of what a zero stands for; 0 if there are no zeros."""
+        return 0.8 * self.threshold * bool((self.values[self.valid] == 0).any())
+
+    @cached_property
+    def filled(self) -> Floats:
+        """The values, with each zero at its level."""
+        zero = (self.values == 0) & self.valid[..., None]
+        return self.values + zero * self.zero_level
+
+    @cached_property
+    def side(self) -> int:
+        """The side of a box: small in the image, but with more voxels than volumes."""
+        x, y, _, volumes = self.values.shape
+        return int(max(10, np.sqrt(x * y) / 14, np.sqrt(1.5 * volumes)))
+
+    def boxes(self, image: NDArray[Any]) -> NDArray[Any]:
+        """Tile (x, y, slices, ...) as (boxes, side, side, ...), padded with zeros."""
+        side, (x, y, _, *rest) = self.side, image.shape
+        image = np.pad(
+            image, [(0, -x % side), (0, -y % side), *[(0, 0)] * (1 + len(rest))]
+        )
+        tiles = image.reshape(-(-x // side), side, -(-y // side), side, -1, *rest)
+        return np.moveaxis(tiles, (1, 3), (3, 4)).reshape(-1, side, side, *rest)
+
+    def box_means(self, image: NDArray[Any], mask: Mask) -> tuple[Floats, Floats]:
+        """Return the mean of (x, y, slices) over a mask in each box, and the count."""
+        count = self.boxes(mask).sum((1, 2))
+        return self.boxes(image * mask).sum((1, 2)) / np.maximum(count, 1), count
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The scan's shape as three axes; one point for a list."""
+        depth = int(np.prod(self.shape[2:]))
+        return (*self.shape[:2], depth) if self.is_image else (1, 1, 1)
+
+    def centres(self, mask: Mask) -> Floats:
+        """Return where on ``grid`` a mask lies in each box, as (3, boxes)."""
+        places = np.unravel_index(self.index * self.is_image, self.grid)
+        return np.array([self.box_means(axis, mask)[0] for axis in places])
+
+
+def _blanked(values: Floats) -> Mask:
+    """Mark what any volume set to 0, and the rim that interpolation dims beside it.
+
+    Rounding and thresholds leave only scattered zeros.
+    """
+    zero = values == 0
+    blank = zero.all(-1) & (values.shape[-1] > 2)
+    blank |= ndimage.uniform_filter(zero.mean(-1), (5, 5, 1)) > _MOSTLY_ZERO
+    for axis in (0, 1):
+        runs = ndimage.minimum_filter1d(zero, _BLANK_RUN, axis).any(-1)
+        blank |= ndimage.maximum_filter1d(runs, _BLANK_RUN, axis)
+    return ndimage.binary_dilation(blank, np.ones((3, 3, 1)))
