@@ -6,7 +6,13 @@ import nibabel as nib
 import numpy as np
 import pytest
 
-from dipy_nlc import NLCADCModel, NLCIVIMModel, estimate_noise, trace_gradient_table
+from dipy_nlc import (
+    NLCADCModel,
+    NLCIVIMModel,
+    correct_noise_floor,
+    estimate_noise,
+    trace_gradient_table,
+)
 from dipy_nlc.noise.body import body_mask
 
 
@@ -50,6 +56,24 @@ def test_bottle_is_not_misled_by_its_floor(load):
     water = data[..., 0] > 0.4 * data.max()
     fit = NLCADCModel(trace_gradient_table(bvals), fit_method="mle").fit(data, water)
     assert fit.adc[water].mean() == pytest.approx(2.14e-3, rel=0.03)
+
+
+def test_the_floor_under_a_prostate(load):
+    data, bvals, _ = load.series("prostate/dwi", None)
+    gtab = trace_gradient_table(bvals)
+    noise = estimate_noise(data, gtab)
+    for name in ("tumor", "bph", "pz"):
+        region = load(f"prostate/{name}_roi").reshape(data.shape[:3]) > 0
+        assert 21 < np.median(noise.mean_floor(-1)[region]) < 29
+    urine, muscle = np.s_[106:120, 144:153, 2], np.s_[143:150, 95:120, 2]
+    mask = np.zeros(data.shape[:3], bool)
+    mask[urine] = mask[muscle] = True
+    adc = NLCADCModel(gtab).fit(data, mask, noise=noise).adc
+    assert adc[muscle].mean() > 1.3e-3
+    assert adc[urine].mean() == pytest.approx(2.96e-3, rel=0.1)
+    assert (
+        correct_noise_floor(data, gtab, mask, noise=noise)[urine][..., -1].mean() < 10
+    )
 
 
 def test_still_fluid_has_no_perfusion(load):

@@ -76,12 +76,16 @@ def from_voids(evidence: Evidence, voids: Voids | None) -> NoiseEstimate | None:
     field = _field(slices, profile, voids, boxes)
     if field.offset < -_AGREE_WITHIN:  # dark tissue that hardly decays
         return None
+    noisier = boxes is not None and boxes.complete and field.offset > _AGREE_WITHIN
+    if boxes and noisier and box_sigmas(boxes, profile).calm.mean() < 0.7:
+        # Motion explains the excess, and the pattern of the scatter too.
+        field, boxes, noisier = _field(slices, profile, voids, None), None, False
     cross = ndimage.generate_binary_structure(2, 1)[..., None]
     enclosed = ndimage.binary_fill_holes(tissue, cross)[voids.mask].mean() > 0.5
     mapped = boxes is not None and np.ndim(field.sigma) > 0
     source = "voids" if enclosed else "air" + " and tissue" * mapped
     noise = _estimate(slices, profile, field, source, boxes or voids)
-    if field.offset > _AGREE_WITHIN and boxes and boxes.complete:
+    if noisier:
         # Correlated coils add variance in tissue, and leave the floor as it is.
         noise = noise.with_coils(_matching_coils(noise, field.offset))
     return replace(noise, air_mask=slices.in_scan(voids.mask))
@@ -115,8 +119,9 @@ def from_tissue(evidence: Evidence) -> NoiseEstimate:
     slices, boxes, profile = evidence.slices, evidence.residuals, evidence.profile
     if boxes is None:
         has_floor = evidence.has_floor
+        hidden = has_floor and slices.valid.any()
         return NoiseEstimate(
-            np.nan, 1.0, "none", has_floor=has_floor, floor_found=not has_floor
+            np.nan, 1.0, "none", has_floor=has_floor, floor_found=not hidden
         )
     error = evidence.tissue.error if evidence.tissue else np.inf
     most = (profile.n_coils or 1) * np.exp(2 * error)

@@ -1,6 +1,7 @@
 """Phantoms with known truth."""
 
 from dipy_nlc.simulation.body import TISSUES, Tissue, abdomen, uniform
+from dipy_nlc.simulation.clinical import patient
 from dipy_nlc.simulation.phantom import Phantom, add_noise
 from dipy_nlc.simulation.scanner import RepeatedScan, disc, repeated_scan
 from dipy_nlc.simulation.white_matter import crossing_fibres, fibres
@@ -15,6 +16,7 @@ __all__ = [
     "crossing_fibres",
     "disc",
     "fibres",
+    "patient",
     "repeated_scan",
     "uniform",
 ]

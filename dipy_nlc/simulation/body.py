@@ -86,7 +86,7 @@ def uniform(
         truth["f"] = rng.uniform(0.1, 0.5, voxels)
         truth["D_star"] = rng.uniform(0.01, 0.15, voxels)
     bvals = (IVIM_BVALS if model == "ivim" else ADC_BVALS).copy()
-    data = add_noise(_decay(bvals, **truth), 1 / snr, n_coils, rng)
+    data = add_noise(ivim_signal(bvals, **truth), 1 / snr, n_coils, rng)
     return Phantom(data, bvals, 1 / snr, n_coils, truth)
 
 
@@ -146,7 +146,7 @@ def abdomen(
     shading = 1000 * (1 + 0.25 * y)
     truth = {"S0": S0 * shading, "D": D, "f": np.minimum(f, 1), "D_star": D_star}
 
-    signal = _decay(BODY_BVALS, **truth, kurtosis=bend)
+    signal = ivim_signal(BODY_BVALS, **truth, K=bend)
     sigma_map = 1000 / snr * (1 + (peak - 1) * np.exp(-(x**2 + y**2) / 0.3))
     data = add_noise(signal, sigma_map[..., None], n_coils, rng)
     averaged = BODY_BVALS >= LOWEST_AVERAGED_B
@@ -159,16 +159,17 @@ def abdomen(
     return Phantom(data, BODY_BVALS.copy(), sigma, n_coils, truth, labels)
 
 
-def _decay(
+def ivim_signal(
     bvals: NDArray[np.float64],
     S0: ArrayLike,
     D: ArrayLike,
     f: ArrayLike = 0,
     D_star: ArrayLike = 0,
-    kurtosis: ArrayLike = 0,
+    K: ArrayLike = 0,
 ) -> NDArray[np.float64]:
+    """Return the decay at ``bvals``, as (..., volumes)."""
     # Written apart from `physics`, so that a slip there cannot hide in the truth.
     slow, fast = np.multiply.outer(D, bvals), np.multiply.outer(D_star, bvals)
-    tissue = np.exp(np.expand_dims(kurtosis, -1) * slow**2 / 6 - slow)
+    tissue = np.exp(np.expand_dims(K, -1) * slow**2 / 6 - slow)
     blood = np.expand_dims(f, -1)
     return np.expand_dims(S0, -1) * (blood * np.exp(-fast) + (1 - blood) * tissue)

@@ -34,6 +34,7 @@ def test_output_is_finite_and_positive(slices):
     assert found[phantom.labels == 0].mean() < 0.3 * data[phantom.labels == 0].mean()
 
 
+@pytest.mark.filterwarnings("ignore::dipy_nlc.HiddenFloorWarning")
 def test_unknown_noise_is_refused():
     data = np.random.default_rng(0).uniform([900, 300], [1100, 500], (9, 9, 3, 2))
     with pytest.raises(ValueError, match="give sigma"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from dipy.io.gradients import read_bvals_bvecs
 
-from dipy_nlc.simulation import abdomen, add_noise, fibres
+from dipy_nlc.simulation import abdomen, add_noise, fibres, patient
 
 
 def test_the_noise_maps_tell_the_truth(run, scan, phantom):
@@ -34,6 +34,31 @@ def test_a_stored_estimate_gives_the_fit_that_estimates_it(run, fit, save):
     ratios = fewer.json()["noise"]["variance_ratio"]
     assert len(ratios) == 9
     assert ratios[0] > 2 * ratios[-1]
+
+
+def test_a_stored_estimate_keeps_its_plateaus_and_its_lowered_floor(run, fit, save):
+    late = {"bvals": [0, 200, 800, 1600, 2400, 3200], "air": False, "bones": False}
+    lowered = {"averages": {400: 4}, "complex_averages": True, "zero_fill": 2}
+    for options, mask in ((late, "plateau_mask"), (lowered, "air_mask")):
+        case = patient(shape=(64, 64, 4), perfusion=False, grey_level=20, **options)
+        scan = save("a.nii", case.data), save("a.bval", case.bvals), "--model", "adc"
+        noise = run("noise", *scan[:2])
+        assert noise.map(mask).sum() > 1000
+        floor = np.median(noise.map("floor") / case.truth["floor"])
+        assert floor == pytest.approx(1, abs=0.05)
+        stored, own = fit(*scan, "--noise", noise.folder / "noise.json"), fit(*scan)
+        np.testing.assert_array_equal(stored.map("adc"), own.map("adc"))
+        assert stored.json()["noise"] == own.json()["noise"]
+
+
+def test_a_hidden_floor_is_said_by_the_command_and_the_report(run, save):
+    case = patient(shape=(40, 40, 3), bvals=[50, 400, 800], air=False, bones=False)
+    scan = save("a.nii", case.data), save("a.bval", case.bvals)
+    result = run("fit", *scan, "--model", "adc", "--fit_method", "mle")
+    assert not result.json()["noise"]["floor_found"]
+    for text in (result.err, (result.folder / "report.html").read_text("utf-8")):
+        assert text.count("probably still in the maps") == 1
+        assert "noise_mask" in text
 
 
 def test_each_output_is_accepted_by_the_fit(run, fit, scan, save, phantom):

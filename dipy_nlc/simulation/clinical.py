@@ -1,0 +1,122 @@
+"""A patient, scanned and reconstructed as clinical scanners do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dipy_nlc.simulation.anatomy import textured_abdomen
+from dipy_nlc.simulation.body import BODY_BVALS, ivim_signal
+from dipy_nlc.simulation.phantom import Phantom, plane_coordinates, require_positive
+
+
+def patient(
+    *,
+    shape: Sequence[int] = (96, 96, 8),
+    snr: float = 20,
+    n_coils: int = 2,
+    seed: int = 0,
+    bvals: ArrayLike = BODY_BVALS,
+    perfusion: bool = True,
+    kurtosis: bool = False,
+    bones: bool = True,
+    fat: bool = False,
+    peak: float = 1,
+    gain: float = 1,
+    zero_fill: float = 1,
+    averages: Mapping[float, int] | None = None,
+    complex_averages: bool = False,
+    trace: bool = False,
+    air: bool = True,
+    grey_level: float = 0,
+) -> Phantom:
+    """Simulate a textured abdomen, with the processing of a clinical scanner.
+
+    Parameters
+    ----------
+    shape : sequence of 3 ints
+        Size of the grid.
+    snr : float
+        Combined S0 of a tissue of relative S0 = 1 over sigma, in one acquisition.
+    n_coils : int
+        Number of coils.
+    seed : int
+        Seed of the anatomy and the noise.
+    bvals : array_like, shape (volumes,)
+        In s/mm².
+    perfusion, kurtosis : bool
+        Whether the decay has a fast part, and whether it bends.
+    bones, fat : bool
+        Whether there are three voids, and a rim of unsuppressed fat.
+    peak : float
+        Sigma rises smoothly to this multiple at the centre, as a g-factor does.
+    gain : float
+        Signal and noise rise smoothly to this multiple in the corners.
+    zero_fill : float
+        Voxels per acquired pixel, along each axis of a slice.
+    averages : mapping of float to int, optional
+        The number of averages from each b-value on.
+    complex_averages : bool
+        Whether these are taken before the magnitude, which lowers the floor.
+    trace : bool
+        Whether each weighted volume is the geometric mean of three.
+    air : bool
+        False zeroes all outside the body.
+    grey_level : float
+        The step to which values are rounded; 0 for none.
+
+    Returns
+    -------
+    Phantom
+        Labels 1 to 7 are muscle, liver, kidney, pancreas, spleen, fluid and a tumour.
+        The truth holds ``S0``, ``D``, ``f``, ``D_star``, ``K`` and the mean ``floor``
+        at the highest b. ``sigma`` is the map for one acquisition.
+    """
+    require_positive(snr=snr, n_coils=n_coils, peak=peak, gain=gain)
+    require_positive(zero_fill=zero_fill)
+    rng, bvals = np.random.default_rng(seed), np.array(bvals, float)
+    labels, outline, truth = textured_abdomen(shape, rng, bones=bones, fat=fat)
+    x, y = plane_coordinates(shape)
+    shading = 1 + (gain - 1) * (x**2 + y**2) / 2
+    sigma = 1000 / snr * shading * (1 + (peak - 1) * np.exp(-(x**2 + y**2) / 0.3))
+    truth["S0"] *= shading
+    truth["f"] *= perfusion
+    truth["K"] *= kurtosis
+
+    def volume(signal: NDArray[Any], b: float) -> NDArray[Any]:
+        count = max([1, *(n for least, n in (averages or {}).items() if b >= least)])
+        level, count = (sigma / count**0.5, 1) if complex_averages else (sigma, count)
+        images = [
+            [_magnitude(signal, level, n_coils, zero_fill, rng) for _ in range(count)]
+            for _ in range(3 if trace and b > 0 else 1)
+        ]
+        return np.exp(np.log(np.mean(images, axis=1)).mean(0))
+
+    signal = ivim_signal(bvals, **truth)
+    data = np.stack([volume(signal[..., k], b) for k, b in enumerate(bvals)], axis=-1)
+    truth["floor"] = sigma * np.mean(volume(0 * sigma, bvals.max()) / sigma)
+    data *= (outline | air)[..., None]
+    if grey_level:
+        data = np.round(data / grey_level) * grey_level
+    return Phantom(data.astype(np.float32), bvals, sigma, n_coils, truth, labels)
+
+
+def _magnitude(
+    signal: NDArray[Any],
+    sigma: NDArray[Any],
+    n_coils: int,
+    zero_fill: float,
+    rng: np.random.Generator,
+) -> NDArray[Any]:
+    """Return one root-sum-of-squares image, with noise from a part of k-space."""
+    along_x, along_y = (
+        np.abs(np.fft.fftfreq(size)) <= 0.5 / zero_fill for size in signal.shape[:2]
+    )
+    acquired = np.outer(along_x, along_y)
+    shape = (n_coils, signal.shape[2], *acquired.shape)
+    k_space = np.zeros(shape, np.complex64)
+    drawn = rng.standard_normal((*shape[:2], 2 * acquired.sum()), np.float32)
+    k_space[..., acquired] = drawn.view(np.complex64) / acquired.mean() ** 0.5
+    noise = np.fft.ifft2(k_space, norm="ortho").transpose(0, 2, 3, 1)
+    return np.linalg.norm(signal / n_coils**0.5 + sigma * noise, axis=0)
