@@ -102,14 +102,12 @@ def read_moments(slices: Slices, mask: Mask, volumes: Mask) -> Moments | None:
         return None
     shown = slices.filled[..., volumes]
     image, peak, window = shown.mean(-1), shown.max(-1), slices.side | 1
-    # A spike or a steep edge would swamp the variance.
+    # A spike would swamp the variance.
     level = local_mean(image, mask, window)[0]
     relative = ratio(peak - slices.grey_level, level)
     middle, high = np.quantile(relative[mask], [0.5, 0.95])
     mask = mask & (relative <= high + 3 * (high - middle))
-    level = local_mean(image, mask, window)[0]
-    roughness = local_mean((ratio(image, level) - 1) ** 2, mask, window)[0]
-    mask = mask & (roughness <= 3 * np.median(roughness[mask])) & (level > 0)
+    mask = mask & (local_mean(image, mask, window)[0] > 0)
     if mask.sum() * volumes.sum() < LEAST_SAMPLES:
         return None
     level = local_mean(image, mask, window)[0]
