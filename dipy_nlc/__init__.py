@@ -7,17 +7,24 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import dipy_nlc.simulation as simulation
     import dipy_nlc.snr as snr
+    from dipy_nlc.likelihood.distribution import NoncentralChi
+    from dipy_nlc.likelihood.losses import NLCLoss, RicianLoss
+    from dipy_nlc.models.description import Parameter, SignalModel
     from dipy_nlc.noise.correction import correct_noise_floor
     from dipy_nlc.noise.estimate import HiddenFloorWarning, estimate_noise
     from dipy_nlc.noise.result import NoiseEstimate
-    from dipy_nlc.physics.distribution import NoncentralChi
-    from dipy_nlc.physics.losses import NLCLoss, RicianLoss
     from dipy_nlc.reconst.adc import NLCADCModel
-    from dipy_nlc.reconst.gradients import trace_gradient_table
     from dipy_nlc.reconst.ivim import NLCIVIMModel
+    from dipy_nlc.reconst.model import NLCModel
+    from dipy_nlc.reconst.nongaussian import (
+        NLCKurtosisModel,
+        NLCStretchedModel,
+        NLCTriexponentialModel,
+    )
     from dipy_nlc.reconst.status import Status
     from dipy_nlc.reconst.tensor import NLCTensorModel
     from dipy_nlc.report.maps import plot_fit
+    from dipy_nlc.scan.gradients import trace_gradient_table
 
 __version__ = version("dipy_nlc")
 
@@ -25,11 +32,17 @@ __all__ = [
     "HiddenFloorWarning",
     "NLCADCModel",
     "NLCIVIMModel",
+    "NLCKurtosisModel",
     "NLCLoss",
+    "NLCModel",
+    "NLCStretchedModel",
     "NLCTensorModel",
+    "NLCTriexponentialModel",
     "NoiseEstimate",
     "NoncentralChi",
+    "Parameter",
     "RicianLoss",
+    "SignalModel",
     "Status",
     "correct_noise_floor",
     "estimate_noise",
@@ -44,16 +57,22 @@ _MODULE_OF = {
     "HiddenFloorWarning": "noise.estimate",
     "NLCADCModel": "reconst.adc",
     "NLCIVIMModel": "reconst.ivim",
-    "NLCLoss": "physics.losses",
+    "NLCKurtosisModel": "reconst.nongaussian",
+    "NLCLoss": "likelihood.losses",
+    "NLCModel": "reconst.model",
+    "NLCStretchedModel": "reconst.nongaussian",
     "NLCTensorModel": "reconst.tensor",
+    "NLCTriexponentialModel": "reconst.nongaussian",
     "NoiseEstimate": "noise.result",
-    "NoncentralChi": "physics.distribution",
-    "RicianLoss": "physics.losses",
+    "NoncentralChi": "likelihood.distribution",
+    "Parameter": "models.description",
+    "RicianLoss": "likelihood.losses",
+    "SignalModel": "models.description",
     "Status": "reconst.status",
     "correct_noise_floor": "noise.correction",
     "estimate_noise": "noise.estimate",
     "plot_fit": "report.maps",
-    "trace_gradient_table": "reconst.gradients",
+    "trace_gradient_table": "scan.gradients",
 }
 
 

@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 
 from dipy_nlc import NLCADCModel, NLCIVIMModel, NoncentralChi, trace_gradient_table
 from dipy_nlc.io.tables import write_table
-from dipy_nlc.report.nlc_study import BOUND, SCORES, plot_scores
+from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.simulation import Phantom, add_noise, uniform
+from nlc_study_figures import BOUND, SCORES, plot_scores
 
 Floats = NDArray[np.float64]
 Row = dict[str, Any]
@@ -113,8 +114,7 @@ def fisher_information(signals: Floats, n_coils: float) -> Floats:
 
 def cramer_rao_variances(model: str, phantom: Phantom) -> Floats:
     """Return the least variance of an unbiased estimate, as (parameters, voxels)."""
-    gtab = trace_gradient_table(phantom.bvals)
-    equation = MODELS[model](gtab).equation_for(gtab).double()
+    equation = ScalarEquation(MODELS[model].signal_model, phantom.bvals).double()
     linearised = equation.linearise(torch.from_numpy(true_params(model, phantom)))
     signals, jacobian = (part.numpy() / phantom.sigma for part in linearised)
     grid = np.linspace(signals.min(), signals.max(), 1000)

@@ -16,9 +16,9 @@ import torch
 from scipy import ndimage
 from torch import nn
 
+import snr_study_figures as snr_study
 from dipy_nlc import snr
 from dipy_nlc.io.tables import write_table
-from dipy_nlc.report import snr_study
 from dipy_nlc.simulation import RepeatedScan, disc, repeated_scan
 
 FACTORS = {

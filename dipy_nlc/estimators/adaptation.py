@@ -1,6 +1,7 @@
 """Fitting the prior to one scan, on draws that are made once."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,10 +10,19 @@ from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from dipy_nlc.estimators.devices import batch_voxels
+from dipy_nlc.estimators.estimator import Estimator
+from dipy_nlc.estimators.posterior import draw
 from dipy_nlc.estimators.prior import TissuePrior
-from dipy_nlc.physics.chunks import chunk_elements
-from dipy_nlc.physics.equation import decay
+from dipy_nlc.estimators.scatter import Weighed
+from dipy_nlc.estimators.training import LEAST_VOXELS_FOR_PRIOR, placed_prior
+from dipy_nlc.likelihood.chunks import chunk_elements
+from dipy_nlc.models.equation import decay
 
+# From the network's Gaussian and from the Laplace one.
+_DRAWS = (12, 4)
+_STRAY_DRAWS = (16, 48)
+_POINT_SETS = 4093
 _STEPS = 25
 _STIFFNESS = 4.0  # against leaving the trained values, per unit squared
 
@@ -21,7 +31,7 @@ Chunk = tuple[Tensor, Tensor]  # the prior's features, and the draws' log weight
 
 @dataclass(frozen=True)
 class DrawnVoxels:
-    """Draws of some voxels' free numbers, which give their evidence under any prior.
+    """Draws of some voxels' parameters, which give their evidence under any prior.
 
     Attributes
     ----------
@@ -73,7 +83,7 @@ def _shares(coefficients: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor]:
 
 
 def find_strays(prior: TissuePrior, evidence: DrawnVoxels) -> tuple[Tensor, Tensor]:
-    """Return which voxels the broad Gaussian explains, and their mean values."""
+    """Return which voxels the broad prior explains, and their mean values."""
     coefficients, size = prior.coefficients(prior.table), evidence.free.shape[1]
     marks, means = [], []
     for chunk in evidence.chunks(prior):
@@ -124,3 +134,46 @@ def maximise_evidence(prior: TissuePrior, evidence: list[DrawnVoxels]) -> None:
         )
     prior.table.copy_(table_at(best.x))
     prior.favour_the_rare()
+
+
+def _draws(
+    estimator: Estimator, sample: Weighed, index: Tensor, counts: tuple[int, int]
+) -> DrawnVoxels:
+    """Return draws at random points, whose errors average out over voxels."""
+    generator = torch.Generator().manual_seed(0)
+    voxels, proposals = sample.voxels[index], []
+    gaussians = estimator.proposals(voxels, sample.fit[index])
+    for q, count in zip(gaussians, counts, strict=True):
+        shape = (count // 2, len(q.mean), _POINT_SETS)
+        sets = torch.randn(shape, generator=generator, dtype=torch.float32)
+        half = sets.to(index.device)[..., index % _POINT_SETS]
+        proposals.append((q, torch.cat([half, -half])))
+    draws = draw(estimator.equation, voxels, proposals)
+    return DrawnVoxels(draws.free, voxels.brightness, draws.log_weights)
+
+
+def adapt(estimator: Estimator, sample: Weighed) -> Estimator:
+    """Return the estimator with its prior fitted to these voxels of one scan.
+
+    A prior shared unchanged between scans would shrink their differences.
+    """
+    count, prior = len(sample.voxels), copy.deepcopy(estimator.prior)
+    if prior is None or not prior.learned or count < LEAST_VOXELS_FOR_PRIOR:
+        prior = placed_prior(estimator, sample.voxels)
+    if prior.learned:
+        size = batch_voxels(estimator.device, len(sample.voxels.signals))
+        parts = torch.arange(count, device=estimator.device).split(size)
+        evidence = DrawnVoxels.join(
+            [_draws(estimator, sample, i, _DRAWS) for i in parts]
+        )
+        stray, places = find_strays(prior, evidence)
+        prior.add_components(places, count)
+        # The network knows little of rare tissue, which therefore needs more draws.
+        index = stray.nonzero()[: count // 10, 0]
+        common = torch.ones_like(stray).index_fill(0, index, False)
+        rare = [
+            _draws(estimator, sample, index[start : start + size], _STRAY_DRAWS)
+            for start in range(0, len(index), size)
+        ]
+        maximise_evidence(prior, [evidence[common], *rare])
+    return replace(estimator, prior=prior)

@@ -2,7 +2,7 @@
 
 import torch
 
-from dipy_nlc.physics.chunks import chunk_elements
+from dipy_nlc.likelihood.chunks import chunk_elements
 
 
 def choose_device(name: str) -> torch.device:

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 
-def gram(jacobian: Tensor, weights: Tensor, diagonal: Tensor) -> Tensor:
-    """Return J W J' + diag(diagonal), of shape (size, size, voxels).
-
-    ``jacobian`` is (size, volumes, voxels). Only the lower triangle is filled.
-    """
+def gram(jacobian: Tensor, weights: Tensor) -> Tensor:
+    """Return J W J' as (size, size, voxels), for J of (size, volumes, voxels)."""
     size, _, count = jacobian.shape
     matrix = jacobian.new_zeros(size, size, count)
     for k in range(size):
-        matrix[k:, k] = (jacobian[k:] * (jacobian[k] * weights)).sum(1)
-        matrix[k, k] += diagonal[k]
+        matrix[k:, k] = matrix[k, k:] = (jacobian[k:] * (jacobian[k] * weights)).sum(1)
     return matrix
+
+
+def diagonal(values: Tensor) -> Tensor:
+    """Return (size, voxels) as diagonal matrices, of shape (size, size, voxels)."""
+    identity = torch.eye(len(values), device=values.device, dtype=values.dtype)
+    return identity[..., None] * values
 
 
 def cholesky(matrix: Tensor) -> Tensor:

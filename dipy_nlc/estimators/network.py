@@ -17,7 +17,7 @@ _LEAST_SPREAD = 0.02
 
 
 class Network(nn.Module):
-    """Three SiLU layers that return free numbers, or a Gaussian over them.
+    """Three SiLU layers that return unconstrained values, or a Gaussian over them.
 
     Parameters
     ----------
@@ -25,7 +25,7 @@ class Network(nn.Module):
         Equal for repeats of one measurement, and rising with b. Repeats enter as their
         mean, so that their order is immaterial.
     centre : Tensor, shape (parameters, 1)
-        The free numbers that the untrained network returns.
+        The unconstrained values that the untrained network returns.
     spread : bool
         Whether it also returns a covariance.
     seed : int
@@ -96,8 +96,12 @@ class Network(nn.Module):
             values = nn.functional.silu(torch.addmm(hidden_bias, hidden_weight, values))
         return torch.addmm(bias, weight, values)
 
+    def output(self, voxels: Voxels) -> Tensor:
+        """Return the voxels' unconstrained parameters."""
+        return self(self.inputs(voxels))[: self._size]
+
     def gaussian(self, inputs: Tensor) -> Gaussian:
-        """Return the distribution over each voxel's free numbers."""
+        """Return the distribution over each voxel's unconstrained values."""
         size = self._size
         mean, log_scale, shear = self(inputs).tensor_split([size, 2 * size])
         identity = torch.eye(size, device=mean.device, dtype=mean.dtype)[..., None]

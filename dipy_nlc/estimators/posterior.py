@@ -10,8 +10,8 @@ from torch import Tensor
 from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
 from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.physics.chunks import chunk_elements
-from dipy_nlc.physics.equation import SignalEquation
+from dipy_nlc.likelihood.chunks import chunk_elements
+from dipy_nlc.models.equation import SignalEquation
 
 # Draws from the network's Gaussian and from the Laplace one at the broad optimum. The
 # second is right where the network is not: at high SNR, and in rare tissue.
@@ -26,7 +26,7 @@ Proposal = tuple[Gaussian, Tensor]  # with standard normal (draws, size, voxels 
 
 @dataclass(frozen=True)
 class Draws:
-    """Samples of free numbers, with their log-likelihood less their log-density."""
+    """Samples, with their log-likelihood less their log-density."""
 
     free: Tensor
     params: Tensor
@@ -101,14 +101,12 @@ def _matched(free: Tensor, weights: Tensor, guide: Gaussian) -> Gaussian:
     """Return the Gaussian of weighted draws, leaning on ``guide`` when they are few."""
     size = len(guide.mean)
     mean = (weights * free).sum(0)
-    doubt = (weights * weights).sum(0).expand(size, -1)
+    sparsity = (weights * weights).sum(0).expand(size, -1)
     spreads = torch.cat([free - mean, guide.axes()]).transpose(0, 1)
-    covariance = gram(
-        spreads, torch.cat([weights[:, 0], doubt]), torch.zeros_like(mean)
-    )
+    covariance = gram(spreads, torch.cat([weights[:, 0], sparsity]))
     # With its factor in the place of an inverse's, axes() gives the inverse's root.
     root = Gaussian(mean, cholesky(covariance)).axes().transpose(0, 1)
-    precision = gram(root, torch.ones_like(mean), torch.zeros_like(mean))
+    precision = gram(root, torch.ones_like(mean))
     return Gaussian(mean, cholesky(precision))
 
 

@@ -11,15 +11,15 @@ from scipy.cluster.vq import kmeans2
 from torch import Tensor, nn
 
 from dipy_nlc.estimators.gaussian import Gaussian
-from dipy_nlc.physics.chunks import chunk_elements
-from dipy_nlc.physics.equation import SignalEquation, column, decay
+from dipy_nlc.likelihood.chunks import chunk_elements
+from dipy_nlc.models.equation import SignalEquation, column, decay
 
 _COMPONENTS = 8
 _ADDED_COMPONENTS = 3
 _VOXELS_PER_ADDED = 20
 _BROAD_SHARE = 0.02
 _COMMON_SHARE = 0.1
-# In units of the broad Gaussian's width.
+# In units of the broad prior's width.
 _FIRST_WIDTH = 0.3
 _UNUSUAL_WIDTH = 1.5
 _LEAST_WIDTH = 0.1
@@ -51,14 +51,14 @@ class TissuePrior(nn.Module):
     Parameters
     ----------
     equation : SignalEquation
-        Gives the broad Gaussian, in whose units the others are measured.
+        Gives the broad prior, in whose units the others are measured.
 
     Attributes
     ----------
     table : Tensor, shape (components, 2 * parameters + 1)
         Each learned component's means, log widths and log weight.
     learned : Tensor of bool
-        If false, the prior is the broad Gaussian alone.
+        If false, the prior is the broad prior alone.
     """
 
     learned: Tensor
@@ -73,11 +73,11 @@ class TissuePrior(nn.Module):
         self.register_buffer("_centre", equation.centre, persistent=False)
         self.register_buffer("_width", equation.width, persistent=False)
         self.register_buffer("_least", least, persistent=False)
-        self.register_buffer("learned", torch.tensor(True))
+        self.register_buffer("learned", torch.tensor(False, device=least.device))
         self.table = nn.Parameter(least.new_zeros(_COMPONENTS, 2 * size + 1))
 
     def standardise(self, free: Tensor, brightness: Tensor) -> Tensor:
-        """Return free numbers (..., parameters, voxels) in the prior's own units."""
+        """Return unconstrained (..., parameters, voxels) in the prior's own units."""
         offset = nn.functional.pad(brightness, (0, 0, 0, self._size - 1)) - self._centre
         return (free + offset) / self._width
 
@@ -125,12 +125,13 @@ class TissuePrior(nn.Module):
 
     @torch.no_grad()
     def place(self, fits: Gaussian, brightness: Tensor) -> None:
-        """Start the components at clusters of fits under the broad Gaussian."""
+        """Start the components at clusters of fits under the broad prior."""
+        self.learned.fill_(True)
         values = self.standardise(fits.mean, brightness)
         self.table.copy_(self._clusters(values, _COMPONENTS, values.shape[1]))
         # Clusters of mere noise are slow to dissolve, so keep only the real spread.
-        doubt = ((fits.axes() / self._width) ** 2).sum(0)
-        noise = (doubt * (1 - doubt)).mean(1)
+        error = ((fits.axes() / self._width) ** 2).sum(0)
+        noise = (error * (1 - error)).mean(1)
         real = (1 - noise / values.var(1).clamp_min(1e-12)).clamp(0.1, 1)
         self.table[:, : self._size] = values.mean(1).lerp(
             self.table[:, : self._size], real
@@ -144,7 +145,7 @@ class TissuePrior(nn.Module):
             self.table.data = torch.cat([table, self._clusters(strays, count, voxels)])
 
     def set_aside(self) -> None:
-        """Become broader than the broad Gaussian, for tissue known to be unusual."""
+        """Become broader than the broad prior, for tissue known to be unusual."""
         self.learned.fill_(False)
         self._width = self._width * _UNUSUAL_WIDTH
 

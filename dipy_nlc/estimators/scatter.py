@@ -13,7 +13,7 @@ from torch import Tensor
 from dipy_nlc.estimators.gaussian import Gaussian
 from dipy_nlc.estimators.scoring import BROAD_POSTERIOR, Objective, optimise
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.physics.equation import SignalEquation, column, decay
+from dipy_nlc.models.equation import SignalEquation, column, decay
 
 _TAUS = (0.0, 0.003, 0.01, 0.025, 0.05, 0.1, 0.2, 0.4)
 # Before a scan is seen, and worth this many voxels after.
@@ -28,28 +28,29 @@ _SPARE_FOR_OUTLIERS = 4
 
 @dataclass(frozen=True)
 class Weighed:
-    """Voxels with weights for their scatter, and the fit under those weights."""
+    """Voxels with weights for their scatter, and the optimum under those weights.
+
+    ``marks`` is (3, voxels): which are scattered, hold a corrupt sample, and did not
+    converge.
+    """
 
     voxels: Voxels
     fit: Gaussian
-    scattered: Tensor
-    corrupt: Tensor
+    marks: Tensor
 
     @classmethod
-    def plainly(cls, voxels: Voxels, fit: Gaussian) -> "Weighed":
+    def plainly(cls, voxels: Voxels, fit: Gaussian, unconverged: Tensor) -> "Weighed":
         """Return voxels and their fit, with no scatter allowed for."""
-        never = torch.zeros_like(voxels.signals[0], dtype=torch.bool)
-        return cls(voxels, fit, never, never)
+        never = torch.zeros_like(unconverged)
+        return cls(voxels, fit, torch.stack([never, never, unconverged]))
 
     @classmethod
     def join(cls, batches: list["Weighed"]) -> "Weighed":
         """Return several batches as one."""
-        rows = [(b.fit.mean, b.fit.factor, b.scattered, b.corrupt) for b in batches]
-        mean, factor, *marks = (
-            torch.cat(parts, -1) for parts in zip(*rows, strict=True)
-        )
+        rows = [(b.fit.mean, b.fit.factor, b.marks) for b in batches]
+        mean, factor, marks = (torch.cat(x, -1) for x in zip(*rows, strict=True))
         voxels = Voxels.join([batch.voxels for batch in batches])
-        return cls(voxels, Gaussian(mean, factor), *marks)
+        return cls(voxels, Gaussian(mean, factor), marks)
 
 
 @dataclass(frozen=True)
@@ -66,10 +67,13 @@ class Scatter:
         usual = column(_USUAL_SHARES).to(voxels.signals.device)
         scatter = cls(usual, _USUAL_CORRUPTION)
         start = equation.guess(voxels.without_floor())
-        fit = optimise(equation, voxels, start, BROAD_POSTERIOR)
+        plain = Weighed.plainly(
+            voxels, *optimise(equation, voxels, start, BROAD_POSTERIOR)
+        )
         total = len(voxels) + _USUAL_VOXELS
         for _ in range(2):
-            fit = scatter.weigh(equation, voxels, fit, BROAD_POSTERIOR).fit
+            fit = scatter.weigh(equation, plain, BROAD_POSTERIOR).fit
+            plain = replace(plain, fit=fit)
             evidence, _, sound = scatter._explain(equation, voxels, fit.mean)
             likelihood, shares = decay(evidence - evidence.amax(0)), scatter.shares
             for _ in range(100):
@@ -104,41 +108,35 @@ class Scatter:
 
     def _weights(
         self, equation: SignalEquation, voxels: Voxels, free: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor]:
         """Return the weights, and which voxels are scattered or hold a bad sample."""
         evidence, weights, sound = self._explain(equation, voxels, free)
         posterior = (evidence + self.shares.log()).softmax(0)[:, None]
         scattered = (posterior * weights).sum(0).amin(0) < 0.5
         corrupt = (posterior * sound).sum(0).amin(0) < 0.5
-        return (posterior * weights * sound).sum(0), scattered, corrupt
+        return (posterior * weights * sound).sum(0), torch.stack([scattered, corrupt])
 
     def weigh(
-        self,
-        equation: SignalEquation,
-        voxels: Voxels,
-        fit: Gaussian,
-        objective: Objective,
+        self, equation: SignalEquation, plain: Weighed, objective: Objective
     ) -> Weighed:
         """Down-weight and refit the voxels that scatter, and only those."""
-        weights, scattered, corrupt = self._weights(equation, voxels, fit.mean)
+        voxels, fit, marks = plain.voxels, plain.fit, plain.marks.clone()
+        weights, marks[:2] = self._weights(equation, voxels, fit.mean)
         index = (weights.amin(0) < _CLEAN_WEIGHT).nonzero()[:, 0]
         if not len(index):
-            return Weighed(voxels, fit, scattered, corrupt)
+            return Weighed(voxels, fit, marks)
         suspects = replace(voxels[index], weights=weights[:, index])
         refit = fit[index]
         for _ in range(_REFITS - 1):
-            refit = optimise(equation, suspects, refit.mean, BROAD_POSTERIOR)
-            weights, scattered[index], corrupt[index] = self._weights(
-                equation, suspects, refit.mean
-            )
+            refit = optimise(equation, suspects, refit.mean, BROAD_POSTERIOR)[0]
+            weights, marks[:2, index] = self._weights(equation, suspects, refit.mean)
             suspects = replace(suspects, weights=weights)
-        refit = optimise(equation, suspects, refit.mean, objective)
+        refit, marks[2, index] = optimise(equation, suspects, refit.mean, objective)
         return Weighed(
             replace(voxels, weights=voxels.weights.index_copy(1, index, weights)),
             Gaussian(
                 fit.mean.index_copy(1, index, refit.mean),
                 fit.factor.index_copy(2, index, refit.factor),
             ),
-            scattered,
-            corrupt,
+            marks,
         )

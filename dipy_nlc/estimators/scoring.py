@@ -5,34 +5,35 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
+from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal, gram
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.physics.equation import SignalEquation
+from dipy_nlc.models.equation import SignalEquation
 
 _ROUNDS = 25
 _STEPS_PER_ROUND = 2
 _LONGEST_STEP = 2.0
+_NEGLIGIBLE_GAIN = 0.1  # nats, or under half a standard deviation
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss plus a pull towards the equation's broad Gaussian.
+    """The loss plus a penalty from the equation's broad prior.
 
     Attributes
     ----------
-    pull : float
-        The weight of that Gaussian's log-density.
+    prior_weight : float
+        The weight of that prior's log-density.
     tolerance : float
         A voxel is finished when a step promises less than this, in nats.
     """
 
-    pull: float
+    prior_weight: float
     tolerance: float
 
 
-# The faint pull only picks a point along directions in which the data are silent.
-LIKELIHOOD = Objective(pull=1e-4, tolerance=1e-4)
-BROAD_POSTERIOR = Objective(pull=1.0, tolerance=5e-2)
+# The faint prior only picks a point along directions in which the data are silent.
+LIKELIHOOD = Objective(prior_weight=1e-4, tolerance=1e-4)
+BROAD_POSTERIOR = Objective(prior_weight=1.0, tolerance=5e-2)
 
 
 def _linearise(
@@ -40,14 +41,16 @@ def _linearise(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the objective's value, its gradient and its expected Hessian."""
     predicted, jacobian = equation.linearise(equation.constrain(free))
-    jacobian = equation.pull_back(free, jacobian)
     loss, slope = voxels.loss_and_slope(predicted)
-    stiffness = objective.pull / equation.width**2
+    gradient, information = equation.pull_back(
+        free, (jacobian * slope).sum(1), gram(jacobian, voxels.information(predicted))
+    )
+    stiffness = objective.prior_weight / equation.width**2
     offset = free - equation.centre
     return (
         loss + 0.5 * (stiffness * offset**2).sum(0),
-        (jacobian * slope).sum(1) + stiffness * offset,
-        gram(jacobian, voxels.information(predicted), stiffness),
+        gradient + stiffness * offset,
+        information + diagonal(stiffness),
     )
 
 
@@ -59,8 +62,8 @@ def scoring_round(
 ) -> tuple[tuple[Tensor, ...], Tensor]:
     """Take a few steps, and return the new state and the gain still promised.
 
-    The state is the damping, the free numbers, and the objective's value, gradient
-    and Hessian there. Nothing here waits for the device.
+    The state is the damping, the unconstrained parameters, and the objective's value,
+    gradient and Hessian there. Nothing here waits for the device.
     """
     damping, *best = state
     identity = torch.eye(len(best[0]), device=damping.device, dtype=damping.dtype)
@@ -92,20 +95,22 @@ def starting_state(
 
 def optimise(
     equation: SignalEquation, voxels: Voxels, start: Tensor, objective: Objective
-) -> Gaussian:
-    """Return each voxel's optimum in the free numbers, with its Laplace spread."""
+) -> tuple[Gaussian, Tensor]:
+    """Return each voxel's optimum with its Laplace spread, and which were not found."""
     state = starting_state(equation, voxels, start, objective)
     free, hessian = start.clone(), state[-1].clone()
     active = torch.arange(len(voxels), device=start.device)
+    unconverged = torch.ones_like(active, dtype=torch.bool)
     for _ in range(_ROUNDS):
         state, promise = scoring_round(equation, voxels, objective, state)
         free[:, active], hessian[..., active] = state[1], state[-1]
         going = (promise > objective.tolerance).nonzero()[:, 0]
+        unconverged[active] = ~(promise < _NEGLIGIBLE_GAIN)
         if not len(going):
             break
         active, voxels = active[going], voxels[going]
         state = tuple(part[..., going] for part in state)
-    return Gaussian(free, cholesky(hessian))
+    return Gaussian(free, cholesky(hessian)), unconverged
 
 
 def fisher_std(equation: SignalEquation, voxels: Voxels, params: Tensor) -> Tensor:
@@ -115,9 +120,8 @@ def fisher_std(equation: SignalEquation, voxels: Voxels, params: Tensor) -> Tens
     """
     predicted, jacobian = equation.linearise(params)
     unit = equation.vague_std(params)
-    information = gram(
-        jacobian * unit[:, None], voxels.information(predicted), torch.ones_like(unit)
-    )
+    information = gram(jacobian * unit[:, None], voxels.information(predicted))
+    information += diagonal(torch.ones_like(unit))
     offsets = unit * Gaussian(params, cholesky(information)).axes()
     change = equation.summarise(params + offsets) - equation.summarise(params - offsets)
     return (change**2).sum(0).sqrt() / 2

@@ -3,77 +3,89 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save as serialise
+from torch import Tensor
 
-from dipy_nlc.estimators.autoencoder import Autoencoder
+from dipy_nlc.estimators.estimator import Estimator
 
 FORMAT_VERSION = 1
+DAMAGED = "the file is damaged, or is no dipy_nlc network."
 _KEY = "dipy_nlc"
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
     values = (tensors[name].numpy().tobytes() for name in sorted(tensors))
     return hashlib.sha256(b"".join(values)).hexdigest()
 
 
-def save(
-    path: str | PathLike[str],
-    estimator: Autoencoder,
-    history: NDArray[np.float32],
-    description: Mapping[str, Any],
-) -> None:
-    """Write a network, with the ``description`` of what it was trained for."""
-    tensors = estimator.state_dict() | {"history": torch.from_numpy(history)}
-    header = {
-        "format_version": FORMAT_VERSION,
-        "trained_for": description,
-        "sha256": _checksum(tensors),
-    }
-    path = Path(path)
-    with TemporaryDirectory(dir=path.parent, prefix=".partial-") as folder:
-        partial = Path(folder, path.name)
-        partial.write_bytes(serialise(tensors, {_KEY: json.dumps(header)}))
-        partial.replace(path)
+def _learned_parts(estimator: Estimator) -> torch.nn.Module:
+    parts = {"network": estimator.network, "prior": estimator.prior}
+    return torch.nn.ModuleDict({name: part for name, part in parts.items() if part})
 
 
-def load(
-    path: str | PathLike[str], estimator: Autoencoder, description: Mapping[str, Any]
-) -> NDArray[np.float32]:
-    """Fill an estimator from a file of the same description; return its history."""
-    damaged = f"{path}: the file is damaged, or is no dipy_nlc network."
-    try:
-        with safe_open(path, framework="pt") as file:
-            header = json.loads((file.metadata() or {})[_KEY])
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        if header["format_version"] != FORMAT_VERSION:
+@dataclass(frozen=True)
+class Trained:
+    """What training leaves: weights, its loss at each step, and what it was for."""
+
+    weights: dict[str, Tensor]
+    history: Tensor
+    trained_for: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls, estimator: Estimator, history: Tensor, trained_for: dict[str, Any]
+    ) -> "Trained":
+        """Take the weights of an estimator."""
+        weights = {
+            k: x.cpu() for k, x in _learned_parts(estimator).state_dict().items()
+        }
+        return cls(weights, history.cpu(), trained_for)
+
+    def fill(self, estimator: Estimator) -> None:
+        """Copy the weights into a new estimator."""
+        _learned_parts(estimator).load_state_dict(self.weights)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the file whole, or not at all."""
+        tensors = self.weights | {"history": self.history}
+        header = {
+            "format_version": FORMAT_VERSION,
+            "trained_for": self.trained_for,
+            "sha256": _checksum(tensors),
+        }
+        with TemporaryDirectory(dir=Path(path).parent, prefix=".partial-") as folder:
+            partial = Path(folder, "network")
+            partial.write_bytes(serialise(tensors, {_KEY: json.dumps(header)}))
+            partial.replace(path)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Trained":
+        """Read a file, or raise ValueError."""
+        try:
+            with safe_open(path, framework="pt") as file:
+                header = json.loads((file.metadata() or {})[_KEY])
+                tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            if header["format_version"] != FORMAT_VERSION:
+                raise ValueError(
+                    f"{path}: the network has format version {header['format_version']}"
+                    f", and this release reads version {FORMAT_VERSION}. Upgrade "
+                    "dipy_nlc."
+                )
+            if header["sha256"] != _checksum(tensors):
+                raise ValueError(f"{path}: {DAMAGED}")
+            history = tensors.pop("history")
+            return cls(tensors, history, {"fixed values": {}} | header["trained_for"])
+        except OSError as error:
             raise ValueError(
-                f"{path}: the network has format version {header['format_version']}, "
-                f"and this release reads version {FORMAT_VERSION}. Upgrade dipy_nlc."
-            )
-        if header["sha256"] != _checksum(tensors):
-            raise ValueError(damaged)
-        for name, wanted in json.loads(json.dumps(description)).items():
-            if header["trained_for"][name] != wanted:
-                raise ValueError(f"{path}: the network was trained with other {name}.")
-        history = tensors.pop("history").numpy()
-        estimator.load_state_dict(tensors)
-    except OSError as error:
-        raise ValueError(f"{path}: the network cannot be read ({error}).") from error
-    except (
-        SafetensorError,
-        json.JSONDecodeError,
-        KeyError,
-        TypeError,
-        RuntimeError,
-    ) as error:
-        raise ValueError(damaged) from error
-    return history
+                f"{path}: the network cannot be read ({error})."
+            ) from error
+        except (SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise ValueError(f"{path}: {DAMAGED}") from error

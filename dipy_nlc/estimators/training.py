@@ -1,79 +1,77 @@
 """Self-supervised training, at a cost that does not grow with the scan."""
 
-import math
-from collections.abc import Callable, Sequence
+import copy
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
-from tqdm.auto import trange
 
-_PEAK_RATE = 2e-2
-_WARM_UP = 0.1
-_LONGEST_GRADIENT = 300.0
+from dipy_nlc.estimators.adam import minimise
+from dipy_nlc.estimators.estimator import Estimator
+from dipy_nlc.estimators.prior import TissuePrior
+from dipy_nlc.estimators.voxels import Voxels
+
+LEAST_VOXELS_FOR_PRIOR = 500
+_PLACEMENT_VOXELS = 10_000
+_AUTOENCODER, _VARIATIONAL = (1200, 512), (600, 256)  # steps, and voxels in each
+_NOISE_POOL = 30_011  # a prime, so that a voxel meets new draws at each visit
+_DRAWS = 8
 
 
-def _learning_rate(progress: float) -> float:
-    return _PEAK_RATE * min(
-        (progress + 0.004) / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2
+def placed_prior(estimator: Estimator, voxels: Voxels) -> TissuePrior:
+    """Return a prior at these voxels' clusters, or the broad one if they are few."""
+    prior = TissuePrior(estimator.equation)
+    if len(voxels) >= LEAST_VOXELS_FOR_PRIOR:
+        some = voxels[:: 1 + len(voxels) // _PLACEMENT_VOXELS]
+        prior.place(replace(estimator, scatter=None).weigh(some).fit, some.brightness)
+    return prior
+
+
+def training_loss(
+    estimator: Estimator, voxels: Voxels, inputs: Tensor, normal: Tensor
+) -> Tensor:
+    """Return each voxel's loss; with a prior, a bound on its negative log-evidence."""
+    equation, network, prior = estimator.equation, estimator.network, estimator.prior
+    assert network is not None
+    if prior is None:
+        return voxels.loss(equation.signal(equation.constrain(network(inputs))))
+    proposal = network.gaussian(inputs)
+    draws = proposal.mean + proposal.offsets(normal)
+    loss = voxels.loss(equation.signal(equation.constrain(draws)))
+    log_proposal = proposal.log_peak() - 0.5 * (normal * normal).sum(-2)
+    return -(prior.log_prob(draws, voxels.brightness) - loss - log_proposal).logsumexp(
+        0
     )
 
 
 def train(
-    parameters: Sequence[Tensor],
-    loss_at: Callable[[int], Tensor],
-    steps: int,
-    *,
-    progress: bool,
-) -> Tensor:
-    """Minimise a loss with Adam, without waiting for the device.
+    estimator: Estimator, voxels: Voxels, seed: int, *, progress: bool
+) -> tuple[Estimator, Tensor]:
+    """Return the estimator with trained parts, and each step's loss per sample."""
+    network, device = copy.deepcopy(estimator.network), estimator.device
+    assert network is not None
+    prior = estimator.prior and placed_prior(estimator, voxels)
+    estimator = replace(estimator, network=network, prior=prior)
+    steps, size = _VARIATIONAL if prior else _AUTOENCODER
+    count, size = len(voxels), min(size, 4 * len(voxels))
+    # Shuffled once, with its start repeated at its end, a batch is a mere slice.
+    generator = torch.Generator().manual_seed(seed)
+    order = torch.randperm(count, generator=generator)
+    voxels = voxels[order[torch.arange(count + size) % count].to(device)]
+    shape = (_DRAWS, len(estimator.equation.centre), _NOISE_POOL + size)
+    normal = torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
+    inputs = network.standardise(voxels)
+    # The voxels of highest SNR, whose loss is steepest, must not take over.
+    precision = (voxels.weights / voxels.sigma**2).mean(0)
+    emphasis = (4 * precision.sort().values[len(voxels) // 2] / precision).clamp_max(1)
 
-    Parameters
-    ----------
-    parameters : sequence of Tensor
-        What to adjust.
-    loss_at : callable
-        Gives the mean loss of a step's batch.
-    steps : int
-        How many to take.
-    progress : bool
-        Whether to show a progress bar.
+    def loss_at(step: int) -> Tensor:
+        batch = slice(step * size % count, step * size % count + size)
+        noise = normal[..., step * size % _NOISE_POOL :][..., :size]
+        loss = training_loss(estimator, voxels[batch], inputs[:, batch], noise)
+        return (loss * emphasis[batch]).mean()
 
-    Returns
-    -------
-    Tensor, shape (steps,)
-        The loss at each step.
-    """
-    # Adam is called as a function, since building a torch.optim class imports the
-    # compiler, which takes about as long as the training.
-    means = [torch.zeros_like(parameter) for parameter in parameters]
-    squares = [torch.zeros_like(parameter) for parameter in parameters]
-    counts = [parameter.new_zeros(()) for parameter in parameters]
-    history = []
-    bar = trange(steps, desc="Training", unit="step", leave=False, disable=not progress)
-    for step in bar:
-        with torch.enable_grad():
-            loss = loss_at(step)
-            gradients = torch.autograd.grad(loss, parameters)
-        norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
-        with torch.no_grad():
-            adam(
-                list(parameters),
-                [gradient.contiguous() for gradient in gradients],
-                means,
-                squares,
-                [],
-                counts,
-                fused=True,
-                grad_scale=(norm / _LONGEST_GRADIENT).clamp_min(1),
-                found_inf=(~norm.isfinite()).float(),
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.995,
-                lr=_learning_rate(step / steps),
-                weight_decay=0.0,
-                eps=1e-3,
-                maximize=False,
-            )
-        history.append(loss.detach())
-    return torch.stack(history)
+    parameters = [*network.parameters(), *(prior.parameters() if prior else ())]
+    steps = min(steps, 100 + count // 4)
+    history = minimise(parameters, loss_at, steps, progress=progress)
+    return estimator, history / len(voxels.signals)

@@ -1,5 +1,6 @@
 """A batch of voxels with their noise, and its likelihood."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,7 +8,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from dipy_nlc.physics.bessel import ScaledBessel
+from dipy_nlc.likelihood.bessel import ScaledBessel
+from dipy_nlc.likelihood.losses import ZERO_IN_SIGMAS
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,16 @@ class Voxels:
         if self.bessel is not None:
             losses.sub_(self.bessel.log(predicted * self._scaled_signals))
         return losses.mul_(self.weights).sum(-2)
+
+    def log_likelihood(self, predicted: Tensor) -> Tensor:
+        """Return each voxel's whole log-density, with every sample at full weight."""
+        if self.bessel is None:
+            terms = (self.sigma.log() + math.log(2 * math.pi) / 2).expand_as(predicted)
+        else:
+            scaled = (self.signals / self.sigma).where(self.signals > 0, ZERO_IN_SIGMAS)
+            terms = self.sigma.log() - (2 * self.n_coils - 1) * scaled.log()
+        plain = replace(self, weights=torch.ones_like(self.weights))
+        return -plain.loss(predicted) - terms.sum(0)
 
     def loss_and_slope(self, predicted: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss, and its derivative in each predicted signal."""

@@ -3,7 +3,6 @@
 import math
 import re
 import zlib
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,8 @@ from nibabel.volumeutils import array_from_file
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dipy_nlc.io.paths import PathLike, existing_file
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.scan import Scan
 
 MAX_VALUES = 4_000_000_000
 """The most values (voxels times volumes) that one image may hold."""
@@ -33,30 +34,6 @@ _GEOMETRY_FIELDS = (
 )
 
 
-@dataclass(frozen=True)
-class Image:
-    """An image in memory.
-
-    Attributes
-    ----------
-    path : Path
-        The file it came from.
-    data : ndarray of float32, shape (x, y, z) or (x, y, z, volumes)
-        Scaled values; the magnitude of complex ones.
-    header : nibabel.Nifti1Header
-        The file's header, kept for its geometry.
-    """
-
-    path: Path
-    data: NDArray[np.float32]
-    header: Any
-
-    @property
-    def affine(self) -> NDArray[np.float64]:
-        """The 4 by 4 matrix from voxel indices to scanner coordinates."""
-        return self.header.get_best_affine()
-
-
 def is_nifti_name(path: PathLike) -> bool:
     """Return whether a file is named as a single-file NIfTI image."""
     return str(path).lower().endswith((".nii", ".nii.gz"))
@@ -67,7 +44,7 @@ def image_stem(name: str) -> str:
     return re.sub(r"(?i)\.nii(\.gz)?$", "", name)
 
 
-def load_image(path: PathLike) -> Image:
+def load_image(path: PathLike) -> Scan:
     """Read a 3-D or 4-D image; a single volume comes back as 3-D.
 
     Raises
@@ -80,7 +57,8 @@ def load_image(path: PathLike) -> Image:
         data = _read_values(nifti.dataobj)
     except _READ_ERRORS as error:
         raise ValueError(f"{path}: the image is truncated or damaged.") from error
-    return Image(path, data.reshape(shape), nifti.header)
+    unweighted = Acquisition(np.zeros(math.prod(shape[3:])))
+    return Scan(path, data.reshape(shape), nifti.header, unweighted)
 
 
 def count_volumes(path: PathLike) -> int:
@@ -94,13 +72,13 @@ def count_volumes(path: PathLike) -> int:
     return shape[3]
 
 
-def load_series(path: PathLike) -> Image:
+def load_series(path: PathLike) -> Scan:
     """Read a 4-D series, with its volumes on the last axis."""
     count_volumes(path)
     return load_image(path)
 
 
-def load_map(path: PathLike, like: Image) -> NDArray[np.float32]:
+def load_map(path: PathLike, like: Scan) -> NDArray[np.float32]:
     """Read one volume, shape (x, y, z), that must lie on the grid of `like`."""
     image = load_image(path)
     check_same_grid(image, like)
@@ -109,7 +87,7 @@ def load_map(path: PathLike, like: Image) -> NDArray[np.float32]:
     return image.data
 
 
-def load_mask(path: PathLike, like: Image) -> NDArray[np.bool_]:
+def load_mask(path: PathLike, like: Scan) -> NDArray[np.bool_]:
     """Read a mask on the grid of `like`: values above 0 are inside, NaN is not."""
     mask = load_map(path, like) > 0
     if not mask.any():
@@ -117,7 +95,7 @@ def load_mask(path: PathLike, like: Image) -> NDArray[np.bool_]:
     return mask
 
 
-def load_labels(path: PathLike, like: Image) -> NDArray[np.int32]:
+def load_labels(path: PathLike, like: Scan) -> NDArray[np.int32]:
     """Read numbered regions on the grid of `like`; 0 and NaN are no region."""
     values = np.nan_to_num(load_map(path, like), nan=0, posinf=-1, neginf=-1)
     labels = np.rint(values)
@@ -134,7 +112,7 @@ def load_labels(path: PathLike, like: Image) -> NDArray[np.int32]:
     return labels.astype(np.int32)
 
 
-def check_same_grid(image: Image, like: Image) -> None:
+def check_same_grid(image: Scan, like: Scan) -> None:
     """Raise ValueError unless two images have the same voxels at the same places."""
     shape, wanted = image.data.shape[:3], like.data.shape[:3]
     if shape != wanted:
@@ -155,7 +133,7 @@ def check_same_grid(image: Image, like: Image) -> None:
 def save_image(
     path: PathLike,
     data: ArrayLike,
-    like: Image | NDArray[np.float64],
+    like: Scan | NDArray[np.float64],
     *,
     dtype: DTypeLike = np.float32,
     intent: tuple[str, tuple[float, ...]] = ("none", ()),
@@ -168,7 +146,7 @@ def save_image(
         A name that ends in .nii or .nii.gz.
     data : array_like, shape (x, y, z, ...)
         The values.
-    like : Image or ndarray, shape (4, 4)
+    like : Scan or ndarray, shape (4, 4)
         The image whose two affines, codes and units are kept, or an affine in mm.
     dtype : dtype, optional
         The stored type. No scale slope is used.
@@ -177,9 +155,11 @@ def save_image(
     """
     values = np.asarray(data).astype(dtype, copy=False)
     nifti: Any
-    if isinstance(like, Image):
+    if isinstance(like, Scan):
         fits_nifti1 = max(values.shape) <= np.iinfo(np.int16).max
-        nifti = (nib.Nifti1Image if fits_nifti1 else nib.Nifti2Image)(values, None)
+        nifti = (nib.Nifti1Image if fits_nifti1 else nib.Nifti2Image)(
+            values, None, dtype=values.dtype
+        )
         for field in _GEOMETRY_FIELDS:
             nifti.header[field] = like.header[field]
         axes = 5 if values.shape == like.data.shape and values.ndim == 4 else 4

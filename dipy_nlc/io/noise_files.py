@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_nlc.io.gradients import read_numbers
-from dipy_nlc.io.images import Image, is_nifti_name, load_map, save_image
+from dipy_nlc.io.images import is_nifti_name, load_map, save_image
 from dipy_nlc.io.outputs import relative_name, whole_outputs
 from dipy_nlc.io.sidecars import read_sidecar, write_sidecar
+from dipy_nlc.scan.scan import Scan
 
 if TYPE_CHECKING:
     from dipy_nlc.noise.result import NoiseEstimate
@@ -55,7 +56,7 @@ def describe_noise(noise: "NoiseEstimate", mask: NDArray[np.bool_]) -> dict[str,
 def save_noise(
     paths: Mapping[str, Path],
     noise: "NoiseEstimate",
-    like: Image,
+    like: Scan,
     record: Mapping[str, Any],
     further_maps: Mapping[str, NDArray[Any]] | None = None,
 ) -> None:
@@ -67,7 +68,7 @@ def save_noise(
         Paths for the keys of `NOISE_FILES` and `further_maps`, the sidecar's last.
     noise : NoiseEstimate
         The estimate.
-    like : Image
+    like : Scan
         The scan that it belongs to.
     record : mapping
         The sidecar's content: `describe_noise`'s figures, "bvals" and any more.
@@ -93,7 +94,7 @@ def save_noise(
 
 
 def load_noise(
-    path: Path, like: Image, bvals: NDArray[np.float64] | None
+    path: Path, like: Scan, bvals: NDArray[np.floating]
 ) -> tuple["NoiseEstimate", list[str]]:
     """Return the estimate in a noise.json for this scan, and the warnings it gave."""
     from dipy_nlc.noise.result import NoiseEstimate
@@ -123,7 +124,7 @@ def load_noise(
         raise ValueError(f"{path}: not a noise.json of dipy_noise_nlc.") from error
 
 
-def load_level(path: Path, name: str, like: Image) -> float | NDArray[np.float32]:
+def load_level(path: Path, name: str, like: Scan) -> float | NDArray[np.float32]:
     """Read "sigma" or "n_coils" from a map, a noise.json or a file of one number."""
     if path.suffix.lower() == ".json":
         try:
@@ -148,7 +149,7 @@ def load_level(path: Path, name: str, like: Image) -> float | NDArray[np.float32
 
 
 def _stored_level(
-    path: Path, record: Mapping[str, Any], name: str, like: Image
+    path: Path, record: Mapping[str, Any], name: str, like: Scan
 ) -> float | NDArray[np.float32]:
     if record[f"{name}_is_map"]:
         return load_map(path.parent / record["files"][name], like)
@@ -159,11 +160,11 @@ def _stored_level(
 
 
 def _by_volume(
-    path: Path, record: Mapping[str, Any], name: str, bvals: NDArray[np.float64] | None
+    path: Path, record: Mapping[str, Any], name: str, bvals: NDArray[np.floating]
 ) -> NDArray[np.float64] | None:
     if record.get(name) is None:
         return None
-    if bvals is None or record["bvals"] is None:
+    if not bvals.any() or record["bvals"] is None:
         raise ValueError(f"{path}: its noise differs by volume, but has no b-values.")
     ratios = np.array(record[name], float)
     if np.array_equal(record["bvals"], bvals):

@@ -6,17 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from dipy_nlc.arrays import Mask
+from dipy_nlc.likelihood.moments import floor_mean
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.physics.moments import floor_mean
-from dipy_nlc.physics.protocol import lowest_b
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.arrays import Mask
 
 _CLEARLY, _PROBABLY = 4.0, 1.5  # standard errors above the floor
 _GHOST_LEVEL = 0.015  # of the brightest tissue
 
 
 def _low_b_mean(data: NDArray[Any], bvals: NDArray[Any]) -> tuple[NDArray[Any], int]:
-    volumes = np.flatnonzero(lowest_b(bvals))
+    volumes = np.flatnonzero(Acquisition(bvals).unweighted)
     total = np.zeros(data.shape[:-1], np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
         for volume in volumes:

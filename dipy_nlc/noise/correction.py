@@ -8,11 +8,11 @@ from dipy.core.gradients import GradientTable
 from dipy.denoise.localpca import mppca
 from numpy.typing import ArrayLike, NDArray
 
-from dipy_nlc.arrays import Mask, as_mask, as_series, batches
+from dipy_nlc.likelihood.moments import floor_mean, power_at_mean
 from dipy_nlc.noise.correlation import acquired_pixel
 from dipy_nlc.noise.estimate import estimate_noise
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.physics.moments import floor_mean, power_at_mean
+from dipy_nlc.scan.arrays import Mask, as_mask, as_series, batches
 
 _BATCH_SAMPLES = 2**20
 _LEAST_SIGNAL = 0.05  # of the floor

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dipy_nlc.arrays import Floats, Mask
+from dipy_nlc.scan.arrays import Floats, Mask
 
 LAGS = 4
 _INDEPENDENT_BELOW = 0.15

@@ -8,13 +8,13 @@ import numpy as np
 from dipy.core.gradients import GradientTable
 from numpy.typing import ArrayLike
 
-from dipy_nlc.arrays import as_mask, as_series
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.given import by_volume, contradiction, separate, with_given
 from dipy_nlc.noise.noise_scan import read_noise_scan
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.slices import Slices
 from dipy_nlc.noise.sources import best_estimate
+from dipy_nlc.scan.arrays import as_mask, as_series
 
 _SCAN_AGREES_WITHIN = 2.0
 

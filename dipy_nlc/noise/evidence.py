@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from dipy_nlc.arrays import Floats
 from dipy_nlc.noise.profile import Profile
 from dipy_nlc.noise.residuals import Residuals, measure_residuals
 from dipy_nlc.noise.slices import Slices
 from dipy_nlc.noise.tissue import TissueFit, fit_profile
+from dipy_nlc.scan.arrays import Floats
 
 
 @dataclass(frozen=True)

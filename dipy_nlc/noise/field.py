@@ -7,8 +7,8 @@ from itertools import product
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
-from dipy_nlc.arrays import Floats
 from dipy_nlc.noise.profile import SIGNIFICANT
+from dipy_nlc.scan.arrays import Floats
 
 _WAVES = (13, 13, 4)  # cosines along each axis
 _AMPLITUDES = (0.01, 0.03, 0.1, 0.3, 1.0)  # of the longest wave, in log sigma

@@ -6,12 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from dipy_nlc.arrays import Floats
+from dipy_nlc.likelihood.moments import (
+    LEAST_COILS,
+    MOST_COILS,
+    coils_at_mean,
+    floor_mean,
+)
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.profile import SIGNIFICANT
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.slices import Slices
-from dipy_nlc.physics.moments import LEAST_COILS, MOST_COILS, coils_at_mean, floor_mean
+from dipy_nlc.scan.arrays import Floats
 
 _COILS_AGREE_WITHIN = 1.6
 _NOISE_FREE = 1e-4  # of the signal, as in a simulation

@@ -7,8 +7,8 @@ from autodmri.gamma import get_noise_distribution
 from dipy.denoise.noise_estimate import piesno
 from scipy import ndimage
 
-from dipy_nlc.arrays import Floats, as_series, sample, usable
-from dipy_nlc.physics.moments import LEAST_COILS, MOST_COILS, floor_mean
+from dipy_nlc.likelihood.moments import LEAST_COILS, MOST_COILS, floor_mean
+from dipy_nlc.scan.arrays import Floats, as_series, sample, usable
 
 _SMOOTHING = (2.5, 2.5, 1.0)  # voxels
 _UNIFORM_WITHIN = 1.12  # the ratio of sigmas below which a map is not worth its errors

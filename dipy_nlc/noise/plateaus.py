@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dipy_nlc.arrays import Floats, Mask
 from dipy_nlc.noise.profile import SIGNIFICANT
 from dipy_nlc.noise.region import (
     Floor,
@@ -14,6 +13,7 @@ from dipy_nlc.noise.region import (
     read_moments,
 )
 from dipy_nlc.noise.slices import Slices
+from dipy_nlc.scan.arrays import Floats, Mask
 
 _FALLEN = 1.5  # the least ratio of the first shell to the last
 _LEVELLED = 0.12  # the fall over the last quarter of the b-values

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dipy_nlc.arrays import Floats, Mask
-from dipy_nlc.physics.moments import variance_at_mean
+from dipy_nlc.likelihood.moments import variance_at_mean
+from dipy_nlc.scan.arrays import Floats, Mask
 
 LEAST_STEP = np.log(1.25)  # in variance; from three averages to four is 1.33
 SIGNIFICANT = 4.0  # standard errors

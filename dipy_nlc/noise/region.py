@@ -6,12 +6,12 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import gammainc
 
-from dipy_nlc.arrays import Floats, Mask
+from dipy_nlc.likelihood.moments import coils_at_sharpness, floor_mean
 from dipy_nlc.noise.correlation import correlated_voxels, measure_correlation
 from dipy_nlc.noise.field import Readings
 from dipy_nlc.noise.profile import SIGNIFICANT
 from dipy_nlc.noise.slices import Slices
-from dipy_nlc.physics.moments import coils_at_sharpness, floor_mean
+from dipy_nlc.scan.arrays import Floats, Mask
 
 LEAST_SAMPLES = 60
 WINDOWS = (3, 7)  # voxels; the first finds edges, and the second faint signal

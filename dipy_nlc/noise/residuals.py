@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.stats import chi2
 
-from dipy_nlc.arrays import Floats, Mask
 from dipy_nlc.noise.correlation import correlated_voxels, measure_correlation
 from dipy_nlc.noise.slices import Slices
+from dipy_nlc.scan.arrays import Floats, Mask
 
 _LEVELS = 10  # that stand for the spread of signals in a box
 _TOLERATED_LEAK = 0.05  # of the noise, from the first basis function left out

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dipy_nlc.arrays import Floats
-from dipy_nlc.physics.moments import averaging_factors, floor_mean, magnitude_mean
+from dipy_nlc.likelihood.moments import averaging_factors, floor_mean, magnitude_mean
+from dipy_nlc.scan.arrays import Floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from dipy_nlc.arrays import Floats, Mask, usable
-from dipy_nlc.physics.protocol import shells
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.arrays import Floats, Mask, usable
 
 _MOST_SAMPLES = 2_500_000
 _MOST_VOXELS = 2**17
@@ -94,7 +94,7 @@ class Slices:
         """Each volume's shell; all are one without b-values."""
         if self.bvals is None:
             return np.zeros(self.values.shape[-1], int)
-        return shells(self.bvals)
+        return Acquisition(self.bvals).shells
 
     @property
     def last(self) -> Mask:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import ndimage
 
-from dipy_nlc.arrays import Mask
+from dipy_nlc.likelihood.moments import coils_at_mean, coils_at_sharpness, floor_mean
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.field import Field, Readings, fit_field
 from dipy_nlc.noise.plateaus import Plateaus, find_plateaus, read_plateau
@@ -17,7 +17,7 @@ from dipy_nlc.noise.slices import Slices
 from dipy_nlc.noise.sparse import model_spread
 from dipy_nlc.noise.tissue import box_sigmas
 from dipy_nlc.noise.voids import Voids, find_voids, read_void
-from dipy_nlc.physics.moments import coils_at_mean, coils_at_sharpness, floor_mean
+from dipy_nlc.scan.arrays import Mask
 
 _AGREE_WITHIN = np.log(1.25)  # two readings of sigma, or of the floor
 _LEAST_ERROR = 0.02  # of a box's scatter, from what the basis and the motion leave

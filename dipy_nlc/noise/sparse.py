@@ -4,12 +4,14 @@ import numpy as np
 import torch
 from scipy.stats import chi2
 
-from dipy_nlc.arrays import Floats
 from dipy_nlc.estimators.scoring import LIKELIHOOD, optimise
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.physics.equation import SignalEquation
-from dipy_nlc.physics.isotropic import ADCEquation, IVIMEquation
-from dipy_nlc.physics.tensor import TensorEquation
+from dipy_nlc.models.adc import ADC
+from dipy_nlc.models.equation import SignalEquation
+from dipy_nlc.models.ivim import IVIM
+from dipy_nlc.models.scalar import ScalarEquation
+from dipy_nlc.models.tensor import TensorEquation
+from dipy_nlc.scan.arrays import Floats
 
 _MOST_VOXELS = 1000
 
@@ -21,7 +23,7 @@ def model_spread(values: Floats, bvals: Floats, bvecs: Floats) -> float:
     scale = np.abs(values).max(1)
     signals = torch.tensor(values.T / scale, dtype=torch.float32)
     voxels = Voxels.measured(signals, torch.full_like(signals[:1], 1e-3), None)
-    equations: list[SignalEquation] = [ADCEquation(bvals), IVIMEquation(bvals)]
+    equations: list[SignalEquation] = [ScalarEquation(m, bvals) for m in (ADC, IVIM)]
     if np.linalg.matrix_rank(bvecs) == 3:
         equations.append(TensorEquation(bvals, bvecs))
     spreads = [np.inf]
@@ -32,7 +34,7 @@ def model_spread(values: Floats, bvals: Floats, bvecs: Floats) -> float:
     for equation in equations:
         spare = len(bvals) - len(equation.centre)
         if spare > 0:
-            fit = optimise(equation, voxels, equation.guess(signals), LIKELIHOOD)
+            fit, _ = optimise(equation, voxels, equation.guess(signals), LIKELIHOOD)
             error = equation.signal(equation.constrain(fit.mean)) - signals
             squares = ((error**2).sum(0).numpy() + 1e-12) * scale**2
             spreads.append(np.sqrt(np.median(squares) / chi2.median(spare)))

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from dipy_nlc.arrays import Floats, Mask
 from dipy_nlc.noise.profile import LEAST_STEP, SIGNIFICANT, Profile, significant
 from dipy_nlc.noise.residuals import Residuals
+from dipy_nlc.scan.arrays import Floats, Mask
 
 _NUDGE = 0.03  # in a logarithm, for derivatives
 _COIL_RANGE = (0.3, 200.0)

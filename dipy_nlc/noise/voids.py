@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
-from dipy_nlc.arrays import Mask
+from dipy_nlc.likelihood.moments import coils_at_sharpness
 from dipy_nlc.noise.profile import LEAST_STEP, SIGNIFICANT, Profile, significant
 from dipy_nlc.noise.region import (
     Floor,
@@ -17,7 +17,7 @@ from dipy_nlc.noise.region import (
     read_moments,
 )
 from dipy_nlc.noise.slices import Slices
-from dipy_nlc.physics.moments import coils_at_sharpness
+from dipy_nlc.scan.arrays import Mask
 
 _MOST_SHARED = 0.3
 _SEEDS = 20  # voxels

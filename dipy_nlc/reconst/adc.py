@@ -1,34 +1,39 @@
 """The apparent diffusion coefficient."""
 
-import numpy as np
-from numpy.typing import NDArray
+from functools import partial
+from typing import Any
 
-from dipy_nlc.physics.isotropic import ADCEquation
+from dipy_nlc.estimators.estimator import Solver
+from dipy_nlc.estimators.reference import loglinear
+from dipy_nlc.models.adc import ADC
 from dipy_nlc.reconst.fit import NLCFit
-from dipy_nlc.reconst.model import NLCModel
+from dipy_nlc.reconst.model import FIT_METHODS, NLCModel
 
 
 class NLCADCFit(NLCFit):
-    """An ADC fit. ``model_params`` holds S0 and the ADC on its last axis."""
+    """An ADC fit.
 
-    @property
-    def S0_predicted(self) -> NDArray[np.float32]:
-        """The noise-free magnitude at b = 0, in image units."""
-        return self.model_params[..., 0]
-
-    @property
-    def adc(self) -> NDArray[np.float32]:
-        """The apparent diffusion coefficient, in mm²/s."""
-        return self.model_params[..., 1]
+    Attributes
+    ----------
+    S0_predicted : ndarray
+        The noise-free magnitude at b = 0, in image units.
+    adc : ndarray
+        The apparent diffusion coefficient, in mm²/s.
+    """
 
 
 class NLCADCModel(NLCModel[NLCADCFit]):
     """S0 exp(-b ADC), with the parameters of ``NLCModel``.
 
     It needs two distinct b-values. The ADC is bounded by 0 and 0.005 mm²/s unless
-    ``bounds`` says otherwise, and ``fit_method`` is "autoencoder" by default.
+    ``bounds`` says otherwise. ``fit_method`` is "autoencoder" by default, and may also
+    be "loglinear", a straight line through the log signal.
     """
 
-    equation_type = ADCEquation
+    signal_model = ADC
     fit_type = NLCADCFit
+    fit_methods = (*FIT_METHODS, "loglinear")
     default_method = "autoencoder"
+
+    def _solver(self, equation: Any) -> Solver:
+        return partial(loglinear, equation)

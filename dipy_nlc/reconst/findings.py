@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 from scipy.stats import chi2
 
-from dipy_nlc.arrays import Mask, sample
+from dipy_nlc.scan.arrays import Mask, sample
 
 _WINDOWS = ((3, 3, 3), (4, 4, 1), (2, 2, 5))
 _HALO = 2

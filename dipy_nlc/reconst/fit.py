@@ -1,40 +1,73 @@
 """The array-backed result that every model returns."""
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
 from dipy.core.gradients import GradientTable
 from dipy.reconst.base import ReconstFit
 from numpy.typing import ArrayLike, NDArray
 
-from dipy_nlc.arrays import Mask
+from dipy_nlc.models.description import SignalModel
+from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.reconst.maps import Maps
-from dipy_nlc.reconst.status import PARAMETER_BITS, Status
+from dipy_nlc.reconst.status import Status, flag_names, status_bits
+from dipy_nlc.scan.arrays import Mask
 
 if TYPE_CHECKING:
     from dipy_nlc.reconst.model import NLCModel
 
-UNITS = {"S0_predicted": "image units", "S0_hat": "image units"}
-UNITS |= dict.fromkeys(["D", "D_star", "adc", "md"], "mm²/s")
-UNITS |= dict.fromkeys(["perfusion_fraction", "fa"], "fraction")
+_UNFITTED = Status.BAD_DATA | Status.NO_SIGNAL | Status.AT_FLOOR | Status.NOT_CONVERGED
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    """How a fit was really made, which may differ from what was asked for.
+
+    Attributes
+    ----------
+    signal_model : SignalModel
+        The equation and its parameters.
+    fit_method : str
+        "mle" in the place of "variational" if sigma is unknown.
+    loss : str
+        "mse" if sigma is unknown, and "gaussian" for real-valued data.
+    device : str
+        Where it ran.
+    robust : bool
+        Whether samples that scatter were down-weighted.
+    free_parameters : int
+        How many were fitted in each voxel, with S0.
+    """
+
+    signal_model: SignalModel
+    fit_method: str
+    loss: str
+    device: str
+    robust: bool
+    free_parameters: int
 
 
 class NLCFit(ReconstFit):
     """Parameter maps, with their uncertainty and status.
 
-    Maps have the data's spatial shape. They are 0 outside the mask, and NaN where a
-    voxel could not be fitted. Indexing a fit gives the fit of those voxels.
+    Each of ``names`` is an attribute. Maps have the data's spatial shape. They are 0
+    outside the mask, and NaN where a voxel could not be fitted. Indexing a fit gives
+    the fit of those voxels.
 
     Attributes
     ----------
     model : NLCModel
         The model that made the fit.
+    model_params : ndarray, shape (..., parameters)
+        The maps of ``names``, in that order.
     noise : NoiseEstimate
         The scan's noise. The "rician" and "mse" losses use only its sigma.
     history : ndarray, shape (steps,)
-        The network's training loss; empty for "mle".
+        The network's training loss; empty without a network.
+    settings : FitSettings
+        The method, loss and device that were really used.
     """
 
     def __init__(
@@ -43,18 +76,26 @@ class NLCFit(ReconstFit):
         maps: Maps,
         noise: NoiseEstimate,
         history: NDArray[Any],
+        settings: FitSettings,
     ) -> None:
-        self.model = model
-        self.noise = noise
-        self.history = history
+        self.model, self.noise = model, noise
+        self.history, self.settings = history, settings
         self._maps = maps
         self.model_params = maps.params
 
     def __getitem__(self, index: Any) -> Self:
         index = index if isinstance(index, tuple) else (index,)
-        return type(self)(
-            self.model, self._maps[index], self.noise[index], self.history
-        )
+        maps, noise = self._maps[index], self.noise[index]
+        return type(self)(self.model, maps, noise, self.history, self.settings)
+
+    def __getattr__(self, name: str) -> NDArray[np.float32]:
+        # Unpickling asks for attributes before there are any.
+        if "settings" not in vars(self) or name not in self.names:
+            raise AttributeError(f"The fit has no attribute {name!r}.")
+        return self.model_params[..., self.names.index(name)]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.names]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,12 +105,12 @@ class NLCFit(ReconstFit):
     @property
     def names(self) -> tuple[str, ...]:
         """The attributes that hold the main maps."""
-        return self.model.equation_type.names
+        return tuple(self.settings.signal_model.maps)
 
     @property
     def units(self) -> dict[str, str]:
         """The unit of each map in ``names``."""
-        return {name: UNITS[name] for name in self.names}
+        return {name: p.unit for name, p in self.settings.signal_model.maps.items()}
 
     @property
     def std(self) -> dict[str, NDArray[np.float32]]:
@@ -77,14 +118,30 @@ class NLCFit(ReconstFit):
         return {name: self._maps.std[..., k] for k, name in enumerate(self.names)}
 
     @property
-    def status(self) -> NDArray[np.uint16]:
-        """Each voxel's bits of ``Status``."""
+    def status(self) -> NDArray[np.unsignedinteger]:
+        """Each voxel's sum of ``status_bits``."""
         return self._maps.status
+
+    @property
+    def status_bits(self) -> dict[str, int]:
+        """The bits of ``Status``, and those of any parameters that it lacks."""
+        return status_bits(self.settings.signal_model)
 
     @property
     def residual(self) -> NDArray[np.float32]:
         """The root mean square of measured less expected magnitudes, in image units."""
         return self._maps.residual
+
+    @property
+    def log_likelihood(self) -> NDArray[np.float32]:
+        """The log-density of each voxel's samples at its parameters, unweighted."""
+        return self._maps.log_likelihood
+
+    @property
+    def aic(self) -> NDArray[np.float32]:
+        """Akaike's criterion, 2 (free parameters - log-likelihood); lower is better."""
+        count = np.float32(self.settings.free_parameters)
+        return 2 * (count * self.mask - self.log_likelihood)
 
     @property
     def mask(self) -> Mask:
@@ -93,8 +150,9 @@ class NLCFit(ReconstFit):
 
     def flagged(self, name: str) -> Mask:
         """Mark where the map ``name`` is unfitted, at a bound or undetermined."""
-        unfitted = Status.BAD_DATA | Status.NO_SIGNAL | Status.AT_FLOOR
-        return self.status & int(sum(PARAMETER_BITS[name]) | unfitted) != 0
+        flags = flag_names(self.settings.signal_model.maps[name])
+        own = sum(self.status_bits.get(flag, 0) for flag in flags)
+        return self.status & (own | int(_UNFITTED)) != 0
 
     def predict(
         self, gtab: GradientTable | None = None, *, S0: ArrayLike | None = None
@@ -112,14 +170,18 @@ class NLCFit(ReconstFit):
         -------
         ndarray, shape (..., volumes)
         """
-        params = self._maps.params.astype(float)
-        if S0 is not None:
-            params[..., 0] = np.where(self.mask, S0, 0)
-        equation = self.model.equation_for(self.model.gtab if gtab is None else gtab)
-        rows = torch.from_numpy(params.reshape(-1, params.shape[-1]).T)
-        return (
-            equation.double()
-            .signal(rows)
-            .T.numpy()
-            .reshape(*self.shape, len(equation.bvals))
-        )
+        S0 = self._maps.params[..., 0] if S0 is None else np.where(self.mask, S0, 0)
+        signals = self.model.predict(self.model_params, gtab, S0=S0)
+        return np.where(self.mask[..., None], signals, 0)
+
+    def trace_weighted(self, bvals: ArrayLike) -> NDArray[np.float64]:
+        """Compute noise-free images (..., b-values) that have no direction.
+
+        ``bvals`` is in s/mm². A tensor gives its geometric mean over all directions.
+        """
+        with np.errstate(divide="ignore", invalid="ignore"):
+            maps = np.stack(
+                [getattr(self, name) for name in self.names], -1, dtype=float
+            )
+        signals = ScalarEquation(self.settings.signal_model, bvals).predict(maps)
+        return np.where(self.mask[..., None], signals, 0)

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dipy_nlc.arrays import Index, Mask
-from dipy_nlc.estimators.mle import Estimate
-from dipy_nlc.reconst.status import PARAMETER_BITS, Status
+from dipy_nlc.estimators.estimator import Estimate
+from dipy_nlc.models.description import SignalModel
+from dipy_nlc.reconst.status import Status, flag_names, status_bits
+from dipy_nlc.scan.arrays import Index, Mask
 
 
 def _rows(values: torch.Tensor, unit: NDArray[Any]) -> NDArray[Any]:
@@ -24,33 +25,51 @@ class Maps:
 
     params: NDArray[np.float32]
     std: NDArray[np.float32]
-    status: NDArray[np.uint16]
+    status: NDArray[np.unsignedinteger]
     residual: NDArray[np.float32]
+    log_likelihood: NDArray[np.float32]
     mask: Mask
 
     @classmethod
-    def blank(cls, mask: Mask, parameters: int, names: int) -> "Maps":
+    def blank(cls, mask: Mask, parameters: int, model: SignalModel) -> "Maps":
         """Return maps that are NaN inside the mask, and 0 outside."""
-        residual = np.where(mask, np.float32("nan"), np.float32(0))
-        params, std = (residual[..., None].repeat(n, -1) for n in (parameters, names))
-        return cls(params, std, np.zeros(mask.shape, np.uint16), residual, mask)
+        blank = np.where(mask, np.float32("nan"), np.float32(0))
+        params, std = (
+            blank[..., None].repeat(n, -1) for n in (parameters, len(model.maps))
+        )
+        status = np.zeros(
+            mask.shape, np.min_scalar_type(max(status_bits(model).values()))
+        )
+        return cls(params, std, status, blank, blank.copy(), mask)
 
     def store(
         self,
         index: Index,
         unit: NDArray[Any],
         estimate: Estimate,
-        names: tuple[str, ...],
+        model: SignalModel,
+        volumes: int,
     ) -> None:
-        """Enter a batch's results, whose S0 is in units of ``unit``."""
+        """Enter a batch's results, whose signals are in units of ``unit``."""
         self.params[index] = _rows(estimate.params, unit)
         self.std[index] = _rows(estimate.std, unit)
         self.residual[index] = estimate.residual.cpu().numpy() * unit
-        marks = [estimate.scattered[None], estimate.corrupt[None]]
-        marks += [estimate.at_bound, estimate.undetermined]
-        bits = [Status.EXCESS_SCATTER, Status.OUTLIER]
-        bits += [PARAMETER_BITS[name][kind] for kind in (0, 1) for name in names]
-        self.status[index] |= np.array(bits, np.uint16) @ torch.cat(marks).cpu().numpy()
+        density = estimate.log_likelihood.cpu().numpy()
+        self.log_likelihood[index] = density - volumes * np.log(unit)
+        names = ["EXCESS_SCATTER", "OUTLIER", "NOT_CONVERGED"]
+        names += [flag_names(p)[kind] for kind in (0, 1) for p in model.maps.values()]
+        bits = status_bits(model)
+        values = np.array([bits.get(name, 0) for name in names], self.status.dtype)
+        marked = values[:, None] * estimate.marks.cpu().numpy()
+        self.status[index] |= np.bitwise_or.reduce(marked)
+
+    def without_sigma(self, volumes: int) -> None:
+        """Blank the uncertainty, and take each voxel's residual for its sigma."""
+        self.std[self.mask] = np.nan
+        spread = np.maximum(self.residual[self.mask], np.finfo(np.float32).tiny)
+        self.log_likelihood[self.mask] = -volumes * (
+            np.log(spread) + (np.log(2 * np.pi) + 1) / 2
+        )
 
     def blend(
         self, index: Index, unit: NDArray[Any], estimate: Estimate, share: NDArray[Any]

@@ -1,13 +1,17 @@
 """What the status map says of each voxel."""
 
 from enum import IntFlag
+from itertools import chain
+
+from dipy_nlc.models.description import Parameter, SignalModel
 
 
 class Status(IntFlag):
     """Bits of a fit's ``status`` map. 0 is a clean fit, or a voxel outside the mask.
 
-    The bits for D also serve for the ADC and the mean diffusivity, and those for f
-    also serve for the fractional anisotropy.
+    The bits for D also serve for the ADC, MD and DDC, those for f for FA and
+    ``f_fast``, and those for D* for ``D_fast``. Other parameters get higher bits, which
+    ``fit.status_bits`` names.
     """
 
     BAD_DATA = 1
@@ -29,20 +33,21 @@ class Status(IntFlag):
     S0_UNDETERMINED = 2048
     UNLIKE_SCAN = 4096
     """The learned prior misled in this region, so the broad one was used."""
+    NOT_CONVERGED = 8192
+    """The search for the optimum ran out of steps."""
+    K_AT_BOUND = 16384
+    K_UNDETERMINED = 32768
 
 
-_S0 = (Status(0), Status.S0_UNDETERMINED)
-_D = (Status.D_AT_BOUND, Status.D_UNDETERMINED)
-_F = (Status.F_AT_BOUND, Status.F_UNDETERMINED)
+def flag_names(parameter: Parameter) -> tuple[str, str]:
+    """Return the names of a parameter's bits for "at a bound" and "undetermined"."""
+    stem = parameter.flag or parameter.name.upper()
+    return f"{stem}_AT_BOUND", f"{stem}_UNDETERMINED"
 
-PARAMETER_BITS = {
-    "S0_predicted": _S0,
-    "S0_hat": _S0,
-    "D": _D,
-    "adc": _D,
-    "md": _D,
-    "perfusion_fraction": _F,
-    "fa": _F,
-    "D_star": (Status.D_STAR_AT_BOUND, Status.D_STAR_UNDETERMINED),
-}
-"""Each map's bits for "at a bound" and "undetermined"."""
+
+def status_bits(model: SignalModel) -> dict[str, int]:
+    """Return those of ``Status``, and further bits for the model's other parameters."""
+    bits = {name: flag.value for name, flag in Status.__members__.items()}
+    for name in chain.from_iterable(map(flag_names, model.parameters)):
+        bits.setdefault(name, 2 ** len(bits))
+    return bits

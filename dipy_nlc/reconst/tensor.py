@@ -1,18 +1,27 @@
 """The diffusion tensor."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from dipy.core.gradients import GradientTable
 from dipy.core.sphere import Sphere
-from dipy.reconst.dti import TensorFit, decompose_tensor, from_lower_triangular
+from dipy.reconst.dti import (
+    TensorFit,
+    decompose_tensor,
+    from_lower_triangular,
+    lower_triangular,
+)
 from numpy.typing import ArrayLike, NDArray
 
+from dipy_nlc.models.description import SignalModel
+from dipy_nlc.models.tensor import TENSOR, TensorEquation
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.physics.tensor import TensorEquation
-from dipy_nlc.reconst.fit import NLCFit
+from dipy_nlc.reconst.fit import FitSettings, NLCFit
 from dipy_nlc.reconst.maps import Maps
 from dipy_nlc.reconst.model import NLCModel
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.gradients import AcquisitionError
 
 
 class NLCTensorFit(NLCFit, TensorFit):
@@ -27,8 +36,9 @@ class NLCTensorFit(NLCFit, TensorFit):
         maps: Maps,
         noise: NoiseEstimate,
         history: NDArray[Any],
+        settings: FitSettings,
     ) -> None:
-        super().__init__(model, maps, noise, history)
+        super().__init__(model, maps, noise, history, settings)
         lower = maps.params[..., 1:].reshape(-1, 6).astype(float)
         fitted = lower[:, 0] > 0
         eigen = lower[:, :1].repeat(12, axis=1)
@@ -57,28 +67,47 @@ class NLCTensorFit(NLCFit, TensorFit):
 class NLCTensorModel(NLCModel[NLCTensorFit]):
     """A positive-definite diffusion tensor, with the parameters of ``NLCModel``.
 
-    It needs six independent directions, and takes no ``bounds``: the mean diffusivity
+    It needs six independent directions, and takes no ``bounds`` or ``fixed``: MD
     is at most 0.005 mm²/s. The tensor is in the frame of ``gtab.bvecs``, and
     ``fit_method`` is "mle" by default.
     """
 
-    equation_type = TensorEquation
+    signal_model = TENSOR
     fit_type = NLCTensorFit
     default_method = "mle"
+    directional = True
 
-    def _check_protocol(self, distinct_bvals: int) -> None:
-        protocol = self._protocol(self.gtab)
-        directions = protocol[protocol[:, 0] > 0, 1:]
+    def _signal_models(self) -> Sequence[SignalModel]:
+        if self._asked_bounds or self.fixed:
+            raise ValueError("The tensor model takes no bounds and no fixed values.")
+        return [TENSOR]
+
+    def _check_protocol(self) -> None:
+        table = self._acquisition.table(directional=True)
+        directions = table[table[:, 0] > 0, 1:]
         products = (directions[:, :, None] * directions[:, None]).reshape(-1, 9)
         if np.linalg.matrix_rank(products, tol=1e-2) < 6:
-            raise ValueError(
+            raise AcquisitionError(
                 "A tensor needs b-vectors in at least six independent directions. For "
                 "trace-weighted data, fit the ADC or IVIM instead."
             )
 
-    def _protocol(self, gtab: GradientTable) -> NDArray[np.float64]:
-        bvals = np.asarray(gtab.bvals, float)[:, None]
-        return np.hstack([bvals, np.where(bvals > 0, np.nan_to_num(gtab.bvecs), 0)])
+    def _equation(self, table: NDArray[Any]) -> TensorEquation:
+        return TensorEquation(table[:, 0], table[:, 1:])
 
-    def _equation(self, protocol: NDArray[np.float64]) -> TensorEquation:
-        return TensorEquation(protocol[:, 0], protocol[:, 1:])
+    def predict(
+        self,
+        params: ArrayLike,
+        gtab: GradientTable | None = None,
+        *,
+        S0: ArrayLike | None = None,
+    ) -> NDArray[np.float64]:
+        """Predict noise-free signals from DIPY's 12 parameters; S0 is 1 by default."""
+        params = np.asarray(params, float)
+        vectors = params[..., 3:].reshape(*params.shape[:-1], 3, 3)
+        lower = lower_triangular(
+            vectors * params[..., None, :3] @ vectors.swapaxes(-1, -2)
+        )
+        table = Acquisition.of(gtab or self.gtab).table(directional=True)
+        S0 = np.broadcast_to(1 if S0 is None else S0, params.shape[:-1])
+        return self._equation(table).predict(np.concatenate([S0[..., None], lower], -1))

@@ -7,29 +7,29 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from dipy_nlc.physics.protocol import shells
-from dipy_nlc.reconst.gradients import trace_gradient_table
-from dipy_nlc.report.maps import TITLES
-from dipy_nlc.report.sample import VoxelSample, diffusivity_name
+from dipy_nlc.reconst.reader import assumed_noise
+from dipy_nlc.report.maps import display_unit
+from dipy_nlc.report.sample import VoxelSample
+from dipy_nlc.scan.acquisition import Acquisition
 
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#666666"
 _B_LABEL = "b (s/mm²)"
-_GROUPS = {"Slowest fifth": (0, 0.2), "Middle": (0.4, 0.6), "Fastest fifth": (0.8, 1)}
+_GROUPS = {"Lowest fifth": (0, 0.2), "Middle": (0.4, 0.6), "Highest fifth": (0.8, 1)}
 
 
 def plot_decay(sample: VoxelSample) -> Figure:
     """Draw measured and fitted decay over the floor, for slow to fast tissue."""
     figure = Figure(figsize=(10.7, 3.2), layout="constrained")
     row = figure.subplots(1, len(_GROUPS))
-    name = diffusivity_name(sample.fit)
-    diffusivity = getattr(sample.fit, name)
-    order = np.argsort(diffusivity)
+    main = sample.fit.settings.signal_model.main
+    values, (factor, unit) = getattr(sample.fit, main.name), display_unit(main)
+    order = np.argsort(values)
     for axes, (title, (low, high)) in zip(row, _GROUPS.items(), strict=True):
         start = int(low * order.size)
         group = order[start : max(int(high * order.size), start + 1)]
         _draw_decay(axes, sample, group)
-        mean = 1e3 * diffusivity[group].mean()
-        axes.set_title(f"{title}: {TITLES[name]} = {mean:.2f}·10⁻³ mm²/s", size=10)
+        mean = factor * values[group].mean()
+        axes.set_title(f"{title}: {main.label} = {mean:.3g} {unit}", size=10)
     row[0].set_ylabel("mean signal (image units)")
     figure.legend(
         *row[0].get_legend_handles_labels(),
@@ -42,19 +42,19 @@ def plot_decay(sample: VoxelSample) -> Figure:
 
 def _draw_decay(axes: Axes, sample: VoxelSample, group: NDArray[np.intp]) -> None:
     fit = sample.fit[group]
-    bvals = fit.model.gtab.bvals
-    b = _by_shell(bvals, bvals)
+    acquisition = Acquisition.of(fit.model.gtab)
+    bvals, b = acquisition.bvals, acquisition.by_shell(acquisition.bvals)
     measured = sample.measured[group].mean(axis=0)
-    expected = _by_shell(sample.expected[group].mean(axis=0), bvals)
+    expected = acquisition.by_shell(sample.expected[group].mean(axis=0))
     axes.plot(bvals, measured, "o", color=GREY, ms=4, label="measured")
     axes.plot(b, expected, "_", color=ORANGE, ms=13, mew=2, label="fitted, with noise")
-    if "md" in fit.names:  # a tensor's signal exists only along given directions
-        signal = _by_shell(fit.predict().mean(axis=0), bvals)
+    if fit.model.directional:  # a tensor's signal exists only along given directions
+        signal = acquisition.by_shell(fit.predict().mean(axis=0))
     else:
         b = bvals.max() * np.linspace(0, 1, 60) ** 2
-        signal = fit.predict(trace_gradient_table(b)).mean(axis=0)
+        signal = fit.trace_weighted(b).mean(axis=0)
     axes.plot(b, signal, color=BLUE, label="fitted, noise-free")
-    noise = fit.noise
+    noise = assumed_noise(fit.noise, fit.settings.loss)
     order = np.argsort(bvals)
     floor = np.array([np.mean(noise.mean_floor(volume)) for volume in order])
     if (floor > 0).all():
@@ -70,14 +70,14 @@ def plot_residuals(sample: VoxelSample) -> Figure:
     sigma, unit = np.asarray(sample.fit.noise.base_sigma), "image units"
     if np.isfinite(sigma).all():
         residuals, unit = residuals / sigma[..., None], "sigma"
-    bvals = sample.fit.model.gtab.bvals
-    shell, b = shells(bvals), _by_shell(bvals, bvals)
+    acquisition = Acquisition.of(sample.fit.model.gtab)
+    shell, b = acquisition.shells, acquisition.by_shell(acquisition.bvals)
     low, high = np.transpose(
         [np.percentile(residuals[:, shell == k], [25, 75]) for k in range(b.size)]
     )
     means = residuals.mean(axis=0)
     by_b.vlines(b, low, high, color=BLUE, alpha=0.45, lw=4, label="middle half")
-    by_b.plot(b, _by_shell(means, bvals), "o", color=ORANGE, ms=4, label="mean")
+    by_b.plot(b, acquisition.by_shell(means), "o", color=ORANGE, ms=4, label="mean")
     by_b.set(xlabel=_B_LABEL, ylabel=f"measured - fitted ({unit})")
     by_b.set_xscale("function", functions=(_root, lambda root: root * np.abs(root)))
     by_b.set_xticks(b[:: -(-b.size // 12)].round())
@@ -111,8 +111,3 @@ def plot_training(history: NDArray[Any]) -> Figure:
 
 def _root(values: Any) -> Any:
     return np.sign(values) * np.sqrt(np.abs(values))
-
-
-def _by_shell(values: NDArray[Any], bvals: NDArray[Any]) -> NDArray[np.float64]:
-    shell = shells(bvals)
-    return np.bincount(shell, values) / np.bincount(shell)

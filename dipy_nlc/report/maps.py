@@ -8,19 +8,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from dipy_nlc.models.description import DIFFUSIVITY, FRACTION, Parameter
 from dipy_nlc.report.slices import NotebookFigure, View, choose_slices
-
-TITLES = {
-    "S0_predicted": "S0",
-    "S0_hat": "S0",
-    "perfusion_fraction": "f",
-    "D_star": "D*",
-    "D": "D",
-    "adc": "ADC",
-    "md": "MD",
-    "fa": "FA",
-}
-_FRACTIONS = ("fa", "perfusion_fraction")
 
 
 @dataclass(frozen=True)
@@ -32,6 +21,11 @@ class Panel:
     unit: str
     cmap: str
     ceiling: float = np.inf
+
+
+def display_unit(parameter: Parameter) -> tuple[float, str]:
+    """Return the factor on a parameter's values for display, and their unit then."""
+    return (1e3, "10⁻³ mm²/s") if parameter.unit == DIFFUSIVITY else (1, parameter.unit)
 
 
 def plot_fit(
@@ -59,14 +53,13 @@ def plot_fit(
     matplotlib.figure.Figure
         A notebook displays it, and ``savefig`` saves it. Pyplot is not involved.
     """
-    panels = []
-    for name in fit.names:
-        values = fit.std[name] if std else getattr(fit, name)
-        unit, title = fit.units[name], TITLES.get(name, name)
-        if unit == "mm²/s":
-            values, unit = 1e3 * values, "10⁻³ mm²/s"
-        cmap = "magma" if std else "gray" if title == "S0" else "viridis"
-        ceiling = 1.0 if name in _FRACTIONS and not std else np.inf
+    panels: list[Panel] = []
+    for name, parameter in fit.settings.signal_model.maps.items():
+        factor, unit = display_unit(parameter)
+        values = factor * (fit.std[name] if std else getattr(fit, name))
+        cmap = "magma" if std else "viridis" if panels else "gray"
+        ceiling = 1.0 if unit == FRACTION and not std else np.inf
+        title = parameter.label
         title = f"SD of {title}" if std else title
         panels.append(Panel(title, values, unit, cmap, ceiling))
     return draw_panels(panels, np.asarray(fit.mask), slices, affine)
@@ -97,9 +90,10 @@ def draw_panels(
     grid = figure.subplots(len(rows), len(panels), squeeze=False, gridspec_kw=margins)
     for column, panel in zip(grid.T, panels, strict=True):
         values = np.where(mask, np.atleast_3d(panel.values), np.nan)
-        top = min(_top_of_scale(values[mask]), panel.ceiling)
+        top = min(_top_of_scale(values[mask].clip(min=0)), panel.ceiling)
+        bottom = -_top_of_scale(-values[values < 0]) if (values < 0).any() else 0
         for axes, index in zip(column, rows, strict=True):
-            image = view.show(axes, values, index, panel.cmap, vmin=0, vmax=top)
+            image = view.show(axes, values, index, panel.cmap, vmin=bottom, vmax=top)
         column[0].set_title(panel.title)
         figure.colorbar(
             image,

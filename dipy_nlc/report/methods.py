@@ -5,17 +5,12 @@ from importlib.metadata import version
 from typing import Any
 
 from dipy_nlc import __version__
+from dipy_nlc.models.description import FRACTION, Parameter, SignalModel
 
 _REFERENCES = {
     "dipy": "Garyfallidis E, Brett M, Amirbekian B, et al. Dipy, a library for the "
     "analysis of diffusion MRI data. Front Neuroinform 2014;8:8.",
-    "ivim": "Le Bihan D, Breton E, Lallemand D, et al. Separation of diffusion and "
-    "perfusion in intravoxel incoherent motion MR imaging. Radiology "
-    "1988;168:497-505. doi:10.1148/radiology.168.2.3393671",
-    "tensor": "Basser PJ, Mattiello J, Le Bihan D. Estimation of the effective "
-    "self-diffusion tensor from the NMR spin echo. J Magn Reson B 1994;103:247-254. "
-    "doi:10.1006/jmrb.1994.1037",
-    "law": "Constantinides CD, Atalar E, McVeigh ER. Signal-to-noise measurements in "
+    "chi": "Constantinides CD, Atalar E, McVeigh ER. Signal-to-noise measurements in "
     "magnitude images from NMR phased arrays. Magn Reson Med 1997;38:852-857. "
     "doi:10.1002/mrm.1910380524",
     "network": "Parker, Alexander and Zhang. Proc ISMRM 2024, abstract 1766. "
@@ -26,20 +21,19 @@ _REFERENCES = {
     "mppca": "Veraart J, Fieremans E, Novikov DS. Diffusion MRI noise mapping using "
     "random matrix theory. Magn Reson Med 2016;76:1582-1593. doi:10.1002/mrm.26059",
 }
-_MODELS = {
-    "ivim": "The intravoxel incoherent motion model {ivim}",
-    "adc": "A mono-exponential decay",
-    "dti": "A positive-definite diffusion tensor {tensor}",
-}
 _METHODS = {
     "mle": "voxel by voxel",
+    "loglinear": "voxel by voxel, by linear regression of the log signal",
+    "segmented": "voxel by voxel in steps (D by weighted log-linear regression over "
+    "b ≥ B_SPLIT s/mm², f from its intercept, then D* with both held)",
     "autoencoder": "with a self-supervised neural network {network}",
     "variational": "with a self-supervised neural network {network}, extended to give "
     "each voxel's posterior under a tissue prior learned from the data",
 }
 _LOSSES = {
-    "nlc": "the non-central chi likelihood {law}",
+    "nlc": "the non-central chi likelihood {chi}",
     "rician": "the Rician likelihood",
+    "gaussian": "a Gaussian likelihood, as the data were real-valued",
     "mse": "a least-squares loss",
 }
 _EVIDENCE = {
@@ -54,45 +48,64 @@ _HIDDEN = " The scan did not show its noise floor, which probably remains in the
 
 
 class _Citations(dict[str, str]):
-    """Numbers references in the order in which a format string asks for them."""
+    """Numbers references in the order in which they are asked for."""
 
     def __missing__(self, key: str) -> str:
         self[key] = f"[{len(self) + 1}]"
         return self[key]
 
 
-def describe_methods(record: Mapping[str, Any]) -> tuple[str, list[str]]:
+def describe_methods(
+    model: SignalModel, record: Mapping[str, Any]
+) -> tuple[str, list[str]]:
     """Return the paragraph for a fit's sidecar, and its references in order."""
-    settings, noise, bvals = record["settings"], record["noise"], record["bvals"]
-    method, loss = settings["fit_method"], settings["loss"]
-    if noise["sigma"] is None:  # with no sigma, there is no likelihood and no prior
-        method, loss = method.replace("variational", "mle"), "mse"
-    objective = _LOSSES[loss]
-    if loss != "mse" and not noise["has_floor"]:
-        objective = "a Gaussian likelihood, as the data were real-valued"
+    settings, bvals, citations = record["settings"], record["bvals"], _Citations()
+    subject = f"{model.name} {citations['model']}" if model.citation else model.name
+    method = _METHODS[settings["fit_method"]].replace(
+        "B_SPLIT", f"{settings.get('b_split', 0):g}"
+    )
     sentences = [
-        f"{_MODELS[settings['model']]} was fitted to {len(bvals)} volumes with b = "
-        f"{min(bvals):g} to {max(bvals):g} s/mm² {_METHODS[method]}, using {objective}."
+        f"The {subject} was fitted to {len(bvals)} volumes with b = {min(bvals):g} to "
+        f"{max(bvals):g} s/mm² {method.format_map(citations)}, using "
+        f"{_LOSSES[settings['loss']].format_map(citations)}."
     ]
-    if "network" in record["inputs"] and method != "mle":
+    if "network" in record["inputs"] and settings["fit_method"] != "mle":
         sentences.append("The network had been trained beforehand, at these b-values.")
-    if noise["sigma"] is not None:
-        sentences.append(_describe_noise(record))
+    if settings["bounds"]:
+        limits = (_describe_limits(p, settings) for p in model.parameters)
+        sentences.append(f"The parameters were {', '.join(limits)}.")
+    if settings["robust"]:
+        sentences.append(
+            "Samples that scattered more than the noise were down-weighted."
+        )
+    if settings["loss"] != "mse":
+        sentences.append(_describe_noise(record).format_map(citations))
     sentences.append(
         f"The analysis used dipy_nlc {__version__}, a plugin for DIPY "
-        f"{version('dipy')} {{dipy}}."
+        f"{version('dipy')} {citations['dipy']}."
     )
-    citations = _Citations()
-    paragraph = " ".join(sentences).format_map(citations)
-    return paragraph, [_REFERENCES[key] for key in citations]
+    references = _REFERENCES | {"model": model.citation}
+    return " ".join(sentences), [references[key] for key in citations]
+
+
+def _describe_limits(parameter: Parameter, settings: Mapping[str, Any]) -> str:
+    unit = "" if parameter.unit in ("", FRACTION) else f" {parameter.unit}"
+    if parameter.name in settings["fixed"]:
+        return f"{parameter.label} fixed at {settings['fixed'][parameter.name]:g}{unit}"
+    low, high = settings["bounds"][parameter.name]
+    return f"{parameter.label} between {low:g} and {high:g}{unit}"
 
 
 def _describe_noise(record: Mapping[str, Any]) -> str:
-    noise = record["noise"]
+    noise, loss = record["noise"], record["settings"]["loss"]
     evidence = [text for key, text in _EVIDENCE.items() if key in noise["source"]]
     origin = f"estimated from {' and '.join(evidence)}" if evidence else "given"
     median = "median " if noise["sigma_is_map"] else ""
+    coils = {
+        "nlc": f", with an effective number of coils of {noise['n_coils']:.3g}",
+        "rician": ", and one coil was assumed",
+    }
     return (
-        f"The noise level was {origin} ({median}sigma = {noise['sigma']:.3g}), with an "
-        f"effective number of coils of {noise['n_coils']:.3g}."
+        f"The noise level was {origin} ({median}sigma = {noise['sigma']:.3g})"
+        f"{coils.get(loss, '')}."
     ) + ("" if noise["floor_found"] else _HIDDEN)

@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from scipy import stats
 
-from dipy_nlc.arrays import sample
 from dipy_nlc.noise.result import NoiseEstimate
-from dipy_nlc.physics.protocol import lowest_b, shells
 from dipy_nlc.report.curves import BLUE, GREY, ORANGE
 from dipy_nlc.report.slices import View, choose_slices
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.arrays import sample
 
 _SHOWN_VOXELS = 5000
 _CURVE_VOXELS = 200
@@ -37,7 +37,10 @@ def plot_noise(
     plane = np.nan_to_num(data[:, :, [index]], posinf=0, neginf=0)
 
     # The square root brings out ghosts, which must stay out of the air.
-    axes, image = row[0], np.sqrt(plane[..., lowest_b(bvals)].mean(-1).clip(min=0))
+    axes, image = (
+        row[0],
+        np.sqrt(plane[..., Acquisition(bvals).unweighted].mean(-1).clip(min=0)),
+    )
     view.show(axes, image, 0, "gray", vmin=0, vmax=np.percentile(image, 99.5))
     inside = view.cut(fit.mask, index)
     if min(inside.shape) > 1 and inside.any() and not inside.all():
@@ -49,7 +52,7 @@ def plot_noise(
     marked = "" if source is None else f"{name} in blue,\n"
     axes.set_title(f"Slice {index}: {marked}mask in orange", size=10)
     if mapped:
-        last = shells(bvals) == shells(bvals).max()
+        last = Acquisition(bvals).highest
         floor = np.where(plane.any(-1), floor[:, :, [index]], np.nan)
         limits = {"vmin": 0, "vmax": 2 * np.nanmax(floor, initial=1e-30)}
         view.show(row[1], plane[..., last].mean(-1), 0, "cividis", **limits)
@@ -69,7 +72,7 @@ def _draw_histogram(
 ) -> None:
     """Draw the source voxels at the highest b, and the distribution that was fitted."""
     values = data[sample(source, _SHOWN_VOXELS)].astype(float)
-    values = values[:, shells(bvals) == shells(bvals).max()]
+    values = values[:, Acquisition(bvals).highest]
     values = values[np.isfinite(values)]
     edges = _bin_edges(values)
     label = "the blue voxels"

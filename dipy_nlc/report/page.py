@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
 
-from dipy_nlc.reconst.status import Status
 from dipy_nlc.report.curves import plot_decay, plot_residuals, plot_training
 from dipy_nlc.report.html import write_page
-from dipy_nlc.report.maps import TITLES, Panel, draw_panels, plot_fit
+from dipy_nlc.report.maps import Panel, display_unit, draw_panels, plot_fit
 from dipy_nlc.report.methods import describe_methods
 from dipy_nlc.report.noise import plot_noise
 from dipy_nlc.report.quality import own_concerns
 from dipy_nlc.report.sample import VoxelSample
 from dipy_nlc.report.slices import choose_slices
+from dipy_nlc.scan.scan import Scan
 
 _SLICES = 3
 _DPI = 100
@@ -28,9 +27,8 @@ def write_report(
     path: Path,
     picture: Path,
     fit: Any,
-    data: NDArray[np.float32],
+    scan: Scan,
     sample: VoxelSample,
-    affine: NDArray[np.float64],
     record: Mapping[str, Any],
 ) -> None:
     """Write a fit's report, and the picture of its maps.
@@ -41,15 +39,14 @@ def write_report(
         The HTML file and the PNG file to write.
     fit : NLCFit, shape (x, y, z)
         The fit.
-    data : ndarray, shape (x, y, z, volumes)
+    scan : Scan
         What it was fitted to.
     sample : VoxelSample
         From `sample_voxels`.
-    affine : ndarray, shape (4, 4)
-        The scan's geometry.
     record : mapping
         The content of the fit's sidecar.
     """
+    model, affine = fit.settings.signal_model, scan.affine
     slices = choose_slices(fit.mask, _SLICES)
     picture.write_bytes(_png(plot_fit(fit, affine=affine)))
     residual = Panel("Residual", fit.residual, "image units", "magma")
@@ -57,14 +54,14 @@ def write_report(
         "maps": plot_fit(fit, slices=slices, affine=affine) if slices[1:] else None,
         "std": plot_fit(fit, std=True, affine=affine),
         "residual": draw_panels([residual], fit.mask, None, affine),
-        "noise": plot_noise(fit, data, affine),
+        "noise": plot_noise(fit, scan.data, affine),
         "decay": plot_decay(sample),
         "residuals": plot_residuals(sample),
         "training": plot_training(fit.history) if len(fit.history) else None,
     }
     images = {name: _png(figure) for name, figure in figures.items() if figure}
     images.setdefault("maps", picture.read_bytes())
-    methods, references = describe_methods(record)
+    methods, references = describe_methods(model, record)
     status = fit.status[fit.mask]
     write_page(
         path,
@@ -73,11 +70,11 @@ def write_report(
         concerns=[*record["warnings"], *own_concerns(record["quality"])],
         images={name: base64.b64encode(png).decode() for name, png in images.items()},
         flags={
-            flag.name: np.mean(status & flag.value != 0)
-            for flag in Status
-            if np.any(status & flag.value)
+            name: np.mean(status & bit != 0)
+            for name, bit in fit.status_bits.items()
+            if np.any(status & bit)
         },
-        titles=TITLES,
+        display={name: (p.label, *display_unit(p)) for name, p in model.maps.items()},
         methods=methods,
         references=references,
     )

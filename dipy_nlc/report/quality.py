@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dipy_nlc.reconst.status import Status
-from dipy_nlc.report.sample import VoxelSample, diffusivity_name
+from dipy_nlc.report.sample import VoxelSample
+from dipy_nlc.scan.acquisition import Acquisition
 
 _TROUBLE = Status.BAD_DATA | Status.NO_SIGNAL | Status.EXCESS_SCATTER | Status.OUTLIER
 _LOW_SNR = 5
@@ -24,7 +24,7 @@ _ORDINARY_EXCESS_TROUBLE = 0.15
 
 
 def measure_quality(
-    fit: Any, sample: VoxelSample, volumes: NDArray[np.intp]
+    fit: Any, sample: VoxelSample, acquisition: Acquisition
 ) -> dict[str, Any]:
     """Return a fit's figures of quality.
 
@@ -34,8 +34,8 @@ def measure_quality(
         The whole fit.
     sample : VoxelSample
         From `sample_voxels`.
-    volumes : ndarray of int, shape (volumes,)
-        Each volume's place in its file.
+    acquisition : Acquisition
+        With each volume's place in its file.
 
     Returns
     -------
@@ -52,9 +52,11 @@ def measure_quality(
         "voxels": int(fit.mask.sum()),
         "snr": np.median(s0 / sample.fit.noise.base_sigma),
         "misfit": np.median(sample.fit.residual / s0),
-        "diffusivity": np.median(getattr(sample.fit, diffusivity_name(fit))),
+        "diffusivity": np.median(
+            getattr(sample.fit, fit.settings.signal_model.main.name)
+        ),
         "share_troubled": np.mean(fit.status[fit.mask] & int(_TROUBLE) != 0),
-        "worst_volume": volumes[worst],
+        "worst_volume": np.asarray(acquisition.numbers)[worst],
         "worst_offset": offsets[worst],
     }
 

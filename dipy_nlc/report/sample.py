@@ -1,16 +1,16 @@
 """A bounded sample of a fit's voxels, with what was measured and what was expected."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dipy_nlc.arrays import sample
+from dipy_nlc.reconst.reader import assumed_noise
 from dipy_nlc.reconst.status import Status
+from dipy_nlc.scan.arrays import sample
 
 SAMPLE_VOXELS = 5000
-DIFFUSIVITIES = ("D", "adc", "md")
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,6 @@ class VoxelSample:
         return getattr(self.fit, self.fit.names[0])
 
 
-def diffusivity_name(fit: Any) -> str:
-    """Return the name of a fit's main diffusivity."""
-    return next(name for name in DIFFUSIVITIES if name in fit.names)
-
-
 def sample_voxels(fit: Any, data: NDArray[np.float32]) -> VoxelSample:
     """Return the same sample of a fit's voxels at every call."""
     fitted = fit.mask & np.isfinite(fit.residual)
@@ -48,10 +43,7 @@ def sample_voxels(fit: Any, data: NDArray[np.float32]) -> VoxelSample:
     tissue = fitted & (fit.status & int(Status.AT_FLOOR) == 0)
     index = sample(tissue if tissue.any() else fitted, SAMPLE_VOXELS)
     part = fit[index]
-    expected = part.predict()
-    if fit.model.loss != "mse":
-        noise = part.noise
-        if fit.model.loss == "rician":
-            noise = replace(noise, base_n_coils=1.0)
-        expected = noise.expected_magnitude(expected)
+    expected = assumed_noise(part.noise, fit.settings.loss).expected_magnitude(
+        part.predict()
+    )
     return VoxelSample(part, data[index].astype(float), np.asarray(expected, float))

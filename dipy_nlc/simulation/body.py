@@ -168,7 +168,7 @@ def ivim_signal(
     K: ArrayLike = 0,
 ) -> NDArray[np.float64]:
     """Return the decay at ``bvals``, as (..., volumes)."""
-    # Written apart from `physics`, so that a slip there cannot hide in the truth.
+    # Written apart from `models`, so that a slip there cannot hide in the truth.
     slow, fast = np.multiply.outer(D, bvals), np.multiply.outer(D_star, bvals)
     tissue = np.exp(np.expand_dims(K, -1) * slow**2 / 6 - slow)
     blood = np.expand_dims(f, -1)

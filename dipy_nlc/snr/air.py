@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dipy_nlc.physics.moments import floor_variance
+from dipy_nlc.likelihood.moments import floor_variance
 from dipy_nlc.snr.inputs import Image, as_image, as_labels, per_region, values_in
 
 UNEXPLAINED_ZEROS = 0.02

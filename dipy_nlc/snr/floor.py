@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dipy_nlc.physics.moments import magnitude_mean, variance_at_mean
+from dipy_nlc.likelihood.moments import magnitude_mean, variance_at_mean
 from dipy_nlc.snr.inputs import Image, as_image
 
 METHODS = ("conventional", "difference", "multiple_acquisition")

@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 from dipy.workflows.base import IntrospectiveArgumentParser
 
 from dipy_nlc import __version__
-from dipy_nlc.workflows.base import USER_ERRORS, NLCWorkflow, logger, one_line
+from dipy_nlc.study.messages import USER_ERRORS, logger, one_line
+from dipy_nlc.workflows.base import NLCWorkflow
 from dipy_nlc.workflows.log_file import open_log
 
 _LOG_LEVELS = ("CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG", "NOTSET")

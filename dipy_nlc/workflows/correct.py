@@ -1,22 +1,16 @@
 """``dipy_correct_nlc``: a series without its noise floor."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from dipy_nlc.io.images import image_stem, save_image
-from dipy_nlc.io.outputs import whole_outputs
-from dipy_nlc.io.paths import PathLike, naming
-from dipy_nlc.io.sidecars import write_sidecar
-from dipy_nlc.workflows.base import (
-    NLCWorkflow,
-    check_image_names,
-    collected_warnings,
-)
-from dipy_nlc.workflows.each_subject import for_each_subject
-from dipy_nlc.workflows.inputs import ScanOptions, describe_files, gather_inputs
+from dipy_nlc.io.images import image_stem
+from dipy_nlc.io.paths import PathLike
+from dipy_nlc.io.subjects import is_pattern
+from dipy_nlc.study.messages import check_image_names
+from dipy_nlc.study.runner import Runner
+from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.inputs import gather_inputs
 
 
 class CorrectFlow(NLCWorkflow):
@@ -83,7 +77,7 @@ class CorrectFlow(NLCWorkflow):
         out_corrected : string, optional
             Name of the corrected series.
         """
-        subjects, options = gather_inputs(
+        subjects, settings = gather_inputs(
             input_files,
             bval=bvalues_files,
             bvec=bvectors_files,
@@ -104,46 +98,14 @@ class CorrectFlow(NLCWorkflow):
             "out_bvec": f"{stem}.bvec",
             "out_sidecar": f"{stem}.json",
         }
-        self.last_generated_outputs = for_each_subject(
+        from dipy_nlc.study.noise_jobs import remove_floor
+
+        settings = replace(settings, options={"denoise": not skip_denoising})
+        runner = Runner(
             subjects,
-            out_dir,
-            names,
-            partial(_correct, options, not skip_denoising),
-            force=self._force_overwrite,
+            settings,
+            Path(out_dir).expanduser(),
+            is_pattern(input_files),
+            self._force_overwrite,
         )
-
-
-def _correct(
-    options: ScanOptions,
-    denoise: bool,
-    files: Mapping[str, Path],
-    outputs: Mapping[str, Path],
-) -> list[str]:
-    from dipy_nlc.noise.correction import correct_noise_floor
-    from dipy_nlc.workflows.scans import load_scan
-
-    with collected_warnings() as doubts:
-        scan = load_scan(files, options, directional=True)
-        assert scan.gtab is not None
-        with naming(files["dwi"]):
-            corrected = correct_noise_floor(
-                scan.image.data,
-                scan.gtab,
-                scan.mask,
-                noise=scan.noise,
-                denoise=denoise,
-            )
-    record = {
-        **scan.describe(),
-        "settings": {"denoise": denoise, **options.levels},
-        "inputs": describe_files(files),
-        "warnings": doubts(),
-    }
-    with whole_outputs(outputs) as paths:
-        save_image(paths["out_corrected"], corrected, scan.image)
-        save_image(paths["out_mask"], scan.mask, scan.image, dtype=np.uint8)
-        np.savetxt(paths["out_bval"], np.reshape(record["bvals"], (1, -1)), fmt="%.10g")
-        if scan.protocol.bvecs is not None:
-            np.savetxt(paths["out_bvec"], scan.protocol.bvecs.T, fmt="%.10g")
-        write_sidecar(paths["out_sidecar"], record)
-    return doubts()
+        self.last_generated_outputs = runner.run(remove_floor, names)

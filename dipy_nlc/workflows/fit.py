@@ -1,12 +1,17 @@
 """``dipy_fit_nlc``: parameter maps for one scan or a whole study."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from dipy_nlc.io.paths import PathLike, existing_file
 from dipy_nlc.io.subjects import is_pattern
-from dipy_nlc.workflows.base import NLCWorkflow, logger
-from dipy_nlc.workflows.inputs import gather_inputs
+from dipy_nlc.study.messages import check_choice
+from dipy_nlc.study.runner import Runner
+from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.inputs import gather_inputs, parse_label_names, parse_named
+
+_KURTOSIS = {"auto": None, "yes": True, "no": False}
 
 
 class FitFlow(NLCWorkflow):
@@ -27,9 +32,12 @@ class FitFlow(NLCWorkflow):
         mask_files: PathLike | None = None,
         *,
         model: str = "ivim",
+        kurtosis: str = "auto",
         fit_method: str | None = None,
+        b_split: float | None = None,
         loss: str = "nlc",
         bounds: Sequence[str] | None = None,
+        fixed: Sequence[str] | None = None,
         b_range: Sequence[float] | None = None,
         exclude_volumes: Sequence[int] | None = None,
         sigma: PathLike | float | None = None,
@@ -48,6 +56,7 @@ class FitFlow(NLCWorkflow):
         device: str = "auto",
         seed: int = 0,
         save_metrics: Sequence[str] | None = None,
+        predict_b: Sequence[float] | None = None,
         nifti_tensor: bool = False,
         skip_report: bool = False,
         out_dir: PathLike = "",
@@ -87,14 +96,22 @@ class FitFlow(NLCWorkflow):
         mask_files : string, optional
             The voxels to fit. Without it, the body is found and fitted.
         model : string, optional
-            ivim, adc or dti.
+            ivim, adc, dti, kurtosis, stretched or triexponential; or file.py:name for
+            a SignalModel of your own, which runs that file.
+        kurtosis : string, optional
+            auto, yes or no: whether ivim also fits K. With auto, it does if b goes
+            beyond 1000 and three shells lie at 200 or above.
         fit_method : string, optional
-            variational (the default for ivim), autoencoder (for adc) or mle (for
-            dti).
+            variational (the default), autoencoder (the default for adc) or mle (for
+            dti); also segmented for ivim, and loglinear for adc.
+        b_split : float, optional
+            The least b-value from which segmented takes D; 200 by default.
         loss : string, optional
             nlc, rician or mse.
         bounds : variable string, optional
             Limits by parameter name, as in D=0,0.003 D_star=0.01,0.1.
+        fixed : variable string, optional
+            Values to hold, as in D_star=0.05.
         b_range : variable float, optional
             The lowest and highest b-value to use, as in 50 800.
         exclude_volumes : variable int, optional
@@ -134,9 +151,11 @@ class FitFlow(NLCWorkflow):
         seed : int, optional
             The same seed gives the same maps.
         save_metrics : variable string, optional
-            The maps to save; all by default. For ivim: S0_predicted,
-            perfusion_fraction, D_star, D. For adc: S0_predicted, adc. For dti: fa,
-            ga, rgb, md, ad, rd, mode, tensor, evec, eval, s0.
+            The maps to save; all by default: the model's parameters, such as D and
+            perfusion_fraction, log_likelihood and aic. For dti: fa, ga, rgb, md, ad,
+            rd, mode, tensor, evec, eval, s0.
+        predict_b : variable float, optional
+            b-values at which to compute noise-free images, as in 1400 2000.
         nifti_tensor : bool, optional
             Save the tensor in NIfTI's 5-D layout, not in FSL's.
         skip_report : bool, optional
@@ -182,8 +201,7 @@ class FitFlow(NLCWorkflow):
         out_table : string, optional
             Name of the table of regions.
         """
-        arguments = dict(locals())
-        subjects, scan_options = gather_inputs(
+        subjects, settings = gather_inputs(
             input_files,
             bval=bvalues_files,
             bvec=bvectors_files,
@@ -197,43 +215,73 @@ class FitFlow(NLCWorkflow):
             exclude_volumes=exclude_volumes,
             b_range=b_range,
         )
-        # These load PyTorch, for which --help should not wait.
-        from dipy_nlc.workflows import fit_files, fit_settings, workers
-        from dipy_nlc.workflows.fit_plan import FitPlan, fit_one
-        from dipy_nlc.workflows.study import Study
-
-        workers.check_workers(n_jobs, scheduler)
-        settings = fit_settings.FitSettings(
-            model=model,
-            loss=loss,
-            fit_method=fit_method,
-            bounds=fit_settings.parse_bounds(bounds),
-            device=device,
-            seed=seed,
-            scan=scan_options,
+        if label_names and not labels:
+            raise ValueError("--label_names needs --labels.")
+        if not all(
+            isinstance(b, int | float) and 0 <= b < 1e6 for b in predict_b or ()
+        ):
+            raise ValueError("--predict_b takes b-values in s/mm², as in 1400 2000.")
+        check_choice("kurtosis", kurtosis, _KURTOSIS)
+        if model != "ivim" and (kurtosis != "auto" or b_split is not None):
+            raise ValueError("--kurtosis and --b_split are for --model ivim.")
+        if b_split is not None and fit_method != "segmented":
+            raise ValueError("--b_split is for --fit_method segmented.")
+        options = {
+            "loss": loss,
+            "fit_method": fit_method,
+            "bounds": parse_named("bounds", bounds),
+            "fixed": parse_named("fixed", fixed),
+            "kurtosis": _KURTOSIS[kurtosis],
+            "b_split": b_split,
+            "device": device,
+            "seed": seed,
+        }
+        settings = replace(
+            settings,
+            model=str(Path(model).expanduser().absolute()) if ":" in model else model,
+            options={name: x for name, x in options.items() if x is not None},
+            predict_b=tuple(sorted(set(predict_b or ()))),
             nifti_tensor=nifti_tensor,
-            label_names=fit_settings.parse_label_names(label_names),
-        ).completed()
-        plan = FitPlan(
-            settings=settings,
-            out_dir=Path(out_dir).expanduser(),
-            names=fit_files.output_names(
-                model, save_metrics, arguments, report=not skip_report
+            label_names=parse_label_names(label_names),
+        )
+        names = {
+            "out_S0_predicted": out_S0_predicted,
+            "out_perfusion_fraction": out_perfusion_fraction,
+            "out_D_star": out_D_star,
+            "out_D": out_D,
+            "out_adc": out_adc,
+            "out_tensor": out_tensor,
+            "out_fa": out_fa,
+            "out_ga": out_ga,
+            "out_rgb": out_rgb,
+            "out_md": out_md,
+            "out_ad": out_ad,
+            "out_rd": out_rd,
+            "out_mode": out_mode,
+            "out_evec": out_evec,
+            "out_eval": out_eval,
+            "out_s0": out_s0,
+            "out_status": out_status,
+            "out_residual": out_residual,
+        }
+        from dipy_nlc.study.fits import Fits  # it loads PyTorch, which --help need not
+
+        self.last_generated_outputs = Fits(
+            Runner(
+                subjects,
+                settings,
+                Path(out_dir).expanduser(),
+                is_pattern(input_files),
+                self._force_overwrite,
+                resume,
+                n_jobs,
+                scheduler,
             ),
+            names,
             table=out_table if labels else None,
+            save_metrics=save_metrics,
+            report=not skip_report,
             network=existing_file(network) if network else None,
             save_network=Path(save_network).expanduser() if save_network else None,
             separate_networks=separate_networks,
-            force=self._force_overwrite,
-            resume=resume,
-        )
-        if is_pattern(input_files):
-            study = Study(subjects, plan)
-            self.last_generated_outputs = study.summaries
-            with workers.open_workers(n_jobs, scheduler) as run_jobs:
-                study.run(run_jobs)
-        elif scheduler:
-            raise ValueError("--scheduler is for studies; give the scans by wildcard.")
-        else:
-            self.last_generated_outputs = fit_one(subjects[0], plan)
-        logger.info("The results are in %s.", plan.out_dir.absolute())
+        ).run()

@@ -1,33 +1,16 @@
 """The inputs that the fit, noise and correct commands have in common."""
 
-import hashlib
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from dipy_nlc.io.images import is_nifti_name
 from dipy_nlc.io.paths import PathLike, existing_file
 from dipy_nlc.io.subjects import Subject, find_subjects, is_pattern
-
-
-@dataclass(frozen=True)
-class ScanOptions:
-    """The choices, other than files, that say how to read every scan.
-
-    Attributes
-    ----------
-    levels : dict of str to float
-        "sigma" and "n_coils", where they were given as numbers.
-    exclude_volumes : tuple of int
-        Volumes to leave out, counted from 0, or from the end if negative.
-    b_range : tuple of float, or None
-        The lowest and highest b-value to use, in s/mm².
-    """
-
-    levels: dict[str, float] = field(default_factory=dict)
-    exclude_volumes: tuple[int, ...] = ()
-    b_range: tuple[float, ...] | None = None
+from dipy_nlc.study.settings import Settings
 
 
 def gather_inputs(
@@ -38,7 +21,7 @@ def gather_inputs(
     exclude_volumes: Sequence[int] | None,
     b_range: Sequence[float] | None = None,
     **files: PathLike | None,
-) -> tuple[list[Subject], ScanOptions]:
+) -> tuple[list[Subject], Settings]:
     """Sort a command's arguments into subjects and the options that they share.
 
     The keywords of `files` are roles: bval, bvec, mask, labels, noise, noise_scan
@@ -65,7 +48,7 @@ def gather_inputs(
     for path in (dwi, *files.values()):
         if path is not None and not is_pattern(path):
             existing_file(path)
-    options = ScanOptions(
+    options = Settings(
         levels,
         tuple(sorted(set(exclude_volumes or ()))),
         None if b_range is None else tuple(map(float, b_range)),
@@ -73,19 +56,40 @@ def gather_inputs(
     return [_find_mask(subject) for subject in find_subjects(dwi, files)], options
 
 
-def all_files(subjects: Sequence[Subject]) -> set[Path]:
-    """Return every input file of these subjects."""
-    return {path for subject in subjects for path in subject.files.values()}
+def parse_named(option: str, given: Sequence[str] | Mapping[str, Any] | None) -> Any:
+    """Read --bounds, as ``["D=0,0.003"]`` or ``["D", "0", "0.003"]``, or --fixed."""
+    if given is None or isinstance(given, Mapping):
+        return given and dict(given)
+    size, form = (3, "LOW,HIGH") if option == "bounds" else (2, "VALUE")
+    text = " ".join(map(str, [given] if isinstance(given, str) else given))
+    words = re.findall(r"[^\s=,:;()]+", text)
+    try:
+        rows = list(zip(*(words[k::size] for k in range(size)), strict=True))
+        parsed = {name: tuple(map(float, numbers)) for name, *numbers in rows}
+    except ValueError:
+        parsed = {}
+    if not parsed or len(parsed) < len(rows):
+        example = "D=0,0.003" if option == "bounds" else "D_star=0.05"
+        raise ValueError(
+            f"--{option} takes NAME={form} once for each parameter, with decimal "
+            f"points, as in {example}; not {text!r}."
+        )
+    return {
+        name: numbers if size == 3 else numbers[0] for name, numbers in parsed.items()
+    }
 
 
-def describe_files(files: Mapping[str, Path]) -> dict[str, dict[str, str]]:
-    """Return each file's name and checksum; folders may name patients, so are left."""
-    described = {}
-    for role, path in files.items():
-        with existing_file(path).open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").hexdigest()
-        described[role] = {"file": path.name, "sha256": digest}
-    return described
+def parse_label_names(names: Sequence[str] | None) -> dict[int, str]:
+    """Read ``["1=pancreas", "2=liver"]`` as names by label."""
+    parsed = {}
+    for item in names or ():
+        label, _, name = str(item).partition("=")
+        if not (label.strip().isdecimal() and name.strip()):
+            raise ValueError(
+                f"--label_names takes NUMBER=NAME, as in 2=liver; not {item!r}."
+            )
+        parsed[int(label)] = name.strip()
+    return parsed
 
 
 def _is_range(limits: Sequence[float]) -> bool:

@@ -1,17 +1,15 @@
 """``dipy_noise_nlc``: a scan's noise level and effective number of coils."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from dipy_nlc.io.images import is_nifti_name
-from dipy_nlc.io.noise_files import save_noise
 from dipy_nlc.io.paths import PathLike
-from dipy_nlc.workflows.base import NLCWorkflow, check_image_names, collected_warnings
-from dipy_nlc.workflows.each_subject import for_each_subject
-from dipy_nlc.workflows.inputs import ScanOptions, describe_files, gather_inputs
+from dipy_nlc.io.subjects import is_pattern
+from dipy_nlc.study.messages import check_image_names
+from dipy_nlc.study.runner import Runner
+from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.inputs import gather_inputs
 
 
 class NoiseFlow(NLCWorkflow):
@@ -90,7 +88,7 @@ class NoiseFlow(NLCWorkflow):
         """
         if bvalues_files and is_nifti_name(bvalues_files) and not mask_files:
             bvalues_files, mask_files = None, bvalues_files
-        subjects, options = gather_inputs(
+        subjects, settings = gather_inputs(
             input_files,
             bval=bvalues_files,
             bvec=bvectors_files,
@@ -110,35 +108,15 @@ class NoiseFlow(NLCWorkflow):
             "out_snr": out_snr,
         }
         check_image_names(images)
-        self.last_generated_outputs = for_each_subject(
+        from dipy_nlc.study.noise_jobs import measure_noise
+
+        runner = Runner(
             subjects,
-            out_dir,
-            {**images, "out_noise": out_noise},
-            partial(_measure, options),
-            force=self._force_overwrite,
+            settings,
+            Path(out_dir).expanduser(),
+            is_pattern(input_files),
+            self._force_overwrite,
         )
-
-
-def _measure(
-    options: ScanOptions, files: Mapping[str, Path], outputs: Mapping[str, Path]
-) -> list[str]:
-    from dipy_nlc.workflows.scans import load_scan
-
-    with collected_warnings() as doubts:
-        scan = load_scan(files, options, directional=True)
-    noise, data, bvals = scan.noise, scan.image.data, scan.protocol.bvals
-    if np.isnan(noise.base_sigma).all():
-        raise ValueError(
-            f"{files['dwi']}: nothing reveals the noise, with no air and so few "
-            "volumes; give --noise_scan or --noise_mask."
+        self.last_generated_outputs = runner.run(
+            measure_noise, images | {"out_noise": out_noise}
         )
-    lowest = data if bvals is None else data[..., bvals <= bvals.min() + 1]
-    # The floor adds to the mean square, whatever the signal.
-    power = np.mean(np.square(lowest, dtype=float), axis=-1) - np.square(noise.floor)
-    sigma = np.where(np.greater(noise.base_sigma, 0), noise.base_sigma, np.nan)
-    snr = np.sqrt(power.clip(min=0)) / sigma
-    record = {**scan.describe_noise(doubts()), "inputs": describe_files(files)}
-    floor = noise.mean_floor(0 if bvals is None else int(bvals.argmax()))
-    maps = {"out_floor": np.asarray(floor), "out_snr": snr}
-    save_noise(outputs, noise, scan.image, record, maps)
-    return doubts()

@@ -13,7 +13,8 @@ from dipy_nlc.io.images import save_image
 from dipy_nlc.io.outputs import retire_outputs, whole_outputs
 from dipy_nlc.io.paths import PathLike
 from dipy_nlc.io.sidecars import write_sidecar
-from dipy_nlc.workflows.base import NLCWorkflow, check_choice, logger
+from dipy_nlc.study.messages import check_choice, logger
+from dipy_nlc.workflows.base import NLCWorkflow
 
 _SCANNER = ("repeats", "reconstruction", "accelerations", "correlation", "averages")
 OWN_OPTIONS = {

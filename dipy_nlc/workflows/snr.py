@@ -17,7 +17,8 @@ from dipy_nlc.io.outputs import whole_outputs
 from dipy_nlc.io.paths import PathLike
 from dipy_nlc.io.sidecars import write_sidecar
 from dipy_nlc.io.tables import write_table
-from dipy_nlc.workflows.base import NLCWorkflow, logger
+from dipy_nlc.study.messages import logger
+from dipy_nlc.workflows.base import NLCWorkflow
 from dipy_nlc.workflows.snr_files import (
     SNR_COLUMNS,
     check_one_subject,

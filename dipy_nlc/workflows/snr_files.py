@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_nlc.io.gradients import read_bvals
-from dipy_nlc.io.images import Image, is_nifti_name
+from dipy_nlc.io.images import is_nifti_name
 from dipy_nlc.io.paths import PathLike
-from dipy_nlc.workflows.base import logger
+from dipy_nlc.scan.scan import Scan
+from dipy_nlc.study.messages import logger
 
 if TYPE_CHECKING:
     from dipy_nlc.snr import Measurement
@@ -74,7 +75,7 @@ def _in_several_folders(paths: Sequence[Path]) -> bool:
 
 
 def select_repeats(
-    images: Sequence[Image], bvals: PathLike | None, b0_threshold: float, drop: int
+    images: Sequence[Scan], bvals: PathLike | None, b0_threshold: float, drop: int
 ) -> NDArray[np.float32]:
     """Return the repeats of some images on one grid, shape (x, y, z, repeats)."""
     if drop < 0:

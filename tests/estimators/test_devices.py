@@ -6,13 +6,18 @@ import torch
 
 from dipy_nlc import NLCIVIMModel, NLCLoss, NoncentralChi, trace_gradient_table
 from dipy_nlc.estimators import scoring
-from dipy_nlc.estimators.autoencoder import Autoencoder
+from dipy_nlc.estimators.estimator import Estimate, Estimator
+from dipy_nlc.estimators.network import Network
 from dipy_nlc.estimators.posterior import weighted_draws
-from dipy_nlc.estimators.scatter import Scatter, Weighed
-from dipy_nlc.estimators.variational import Variational
+from dipy_nlc.estimators.prior import TissuePrior
+from dipy_nlc.estimators.scatter import Scatter
+from dipy_nlc.estimators.training import training_loss
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.physics.isotropic import ADCEquation, IVIMEquation
-from dipy_nlc.physics.tensor import TensorEquation
+from dipy_nlc.models.adc import ADC
+from dipy_nlc.models.ivim import IVIM
+from dipy_nlc.models.scalar import ScalarEquation
+from dipy_nlc.models.tensor import TensorEquation
+from dipy_nlc.models.triexponential import TRIEXPONENTIAL
 from dipy_nlc.simulation import abdomen
 
 META = torch.device("meta")
@@ -23,7 +28,10 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA d
 
 @pytest.mark.parametrize(
     "equation",
-    [ADCEquation(BVALS), IVIMEquation(BVALS), TensorEquation(BVALS, BVECS)],
+    [
+        *(ScalarEquation(m, BVALS) for m in (ADC, IVIM, TRIEXPONENTIAL)),
+        TensorEquation(BVALS, BVECS),
+    ],
     ids=lambda e: type(e).__name__,
 )
 def test_steps_neither_use_the_cpu_nor_wait_for_the_device(equation):
@@ -33,34 +41,43 @@ def test_steps_neither_use_the_cpu_nor_wait_for_the_device(equation):
         torch.ones(12, 5), torch.ones(1, 5), torch.full((1, 5), 8.0)
     )
     voxels = voxels.to(META)[1:]
-    for kind in (Autoencoder, Variational):
-        estimator = kind(copy.deepcopy(equation), np.arange(12), 0).to(META)
-        inputs = estimator.network.standardise(voxels)
+    for spread in (False, True):
+        network = Network(np.arange(12), equation.centre, spread=spread, seed=0).to(
+            META
+        )
+        prior = TissuePrior(equation).to(META) if spread else None
+        estimator = Estimator(copy.deepcopy(equation).to(META), network, prior)
+        inputs = network.standardise(voxels)
         normal = torch.empty(2, size, 4, device=META)
-        estimator._loss(voxels, inputs, normal).sum().backward()
-        assert all(p.grad.is_meta for p in estimator.parameters())
+        training_loss(estimator, voxels, inputs, normal).sum().backward()
+        assert all(p.grad.is_meta for p in network.parameters())
 
     equation = estimator.equation
     with torch.no_grad():
-        free = estimator._start(voxels)
+        free = estimator.start(voxels)
         state = scoring.starting_state(equation, voxels, free, scoring.LIKELIHOOD)
         _, promise = scoring.scoring_round(equation, voxels, scoring.LIKELIHOOD, state)
         scatter = Scatter(torch.empty(8, 1, device=META), 0.01)
         weights = scatter._weights(equation, voxels, free)[0]
         proposal = estimator.network.gaussian(inputs)
         draws, _ = weighted_draws(equation, voxels, estimator.prior, [proposal], [2])
-        estimate = estimator._describe(
-            Weighed.plainly(voxels, proposal), draws.params[0]
-        )
+        marks = torch.empty(3, 4, dtype=torch.bool, device=META)
+        estimate = Estimate.at(equation, voxels, marks, draws.params[0])
     assert all(x.is_meta for x in (promise, weights, *vars(estimate).values()))
 
 
 def test_likelihood_stays_on_its_device():
     signal = torch.ones(3, device=META, requires_grad=True)
-    law = NoncentralChi(signal, 2.0, 4.0)
+    distribution = NoncentralChi(signal, 2.0, 4.0)
     loss = NLCLoss(np.ones(3), 4).to(META)(signal, signal.detach())
     loss.backward()
-    outputs = (law.log_prob(signal), law.mean, law.variance, loss, signal.grad)
+    outputs = (
+        distribution.log_prob(signal),
+        distribution.mean,
+        distribution.variance,
+        loss,
+        signal.grad,
+    )
     assert all(output.is_meta for output in outputs)
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
+from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal, gram
 
 
 @pytest.mark.parametrize("size", [2, 4, 7])
@@ -11,7 +11,8 @@ def test_batched_algebra_matches_numpy(size):
     rng = np.random.default_rng(size)
     jacobian, weights = rng.normal(size=(size, 9, 3)), rng.uniform(size=(9, 3))
     mean, point = rng.normal(size=(2, size, 3))
-    matrix = gram(*map(torch.tensor, (jacobian, weights, np.ones((size, 1)))))
+    matrix = gram(torch.tensor(jacobian), torch.tensor(weights))
+    matrix += diagonal(torch.ones(size, 1))
     gaussian = Gaussian(torch.tensor(mean), cholesky(matrix))
 
     last = jacobian[..., 2]

@@ -4,8 +4,8 @@ from dipy.denoise.localpca import mppca
 from scipy import ndimage, stats
 
 from dipy_nlc import NLCIVIMModel, estimate_noise, trace_gradient_table
+from dipy_nlc.likelihood.moments import floor_mean
 from dipy_nlc.noise.body import body_mask
-from dipy_nlc.physics.moments import floor_mean
 from dipy_nlc.simulation import abdomen, add_noise
 
 SMALL = {"shape": (48, 48, 6), "seed": 11}

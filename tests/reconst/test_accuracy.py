@@ -216,7 +216,10 @@ def test_scatter_widens_only_its_own_voxels():
 
 def test_two_volumes_without_air_give_least_squares():
     data = np.random.default_rng(0).uniform([900, 300], [1100, 500], (12, 12, 3, 2))
-    with pytest.warns(UserWarning, match="floor is probably still in the maps"):
+    with (
+        pytest.warns(UserWarning, match="floor is probably still in the maps"),
+        pytest.warns(UserWarning, match="plain least squares"),
+    ):
         fit = NLCADCModel(trace_gradient_table([0, 800]), progress=False).fit(data)
     np.testing.assert_allclose(fit.adc, np.log(data[..., 0] / data[..., 1]) / 800, 1e-3)
     assert np.isnan(fit.noise.sigma)

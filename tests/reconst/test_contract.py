@@ -1,6 +1,7 @@
 """What every model promises, with every method."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,43 +11,62 @@ from dipy.reconst.base import ReconstFit, ReconstModel
 from dipy.reconst.cross_validation import kfold_xval
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 from dipy_nlc import (
     NLCADCModel,
     NLCIVIMModel,
+    NLCKurtosisModel,
+    NLCStretchedModel,
     NLCTensorModel,
+    NLCTriexponentialModel,
     Status,
     trace_gradient_table,
 )
-from dipy_nlc.simulation import abdomen, fibres, uniform
+from dipy_nlc.simulation import abdomen, add_noise, fibres, uniform
 
 IVIM = uniform("ivim", voxels=24, snr=100)
 GTAB = trace_gradient_table(IVIM.bvals)
 METHODS = ["mle", "autoencoder", "variational"]
 
 
-@pytest.fixture(scope="module", params=[NLCADCModel, NLCIVIMModel, NLCTensorModel])
-def case(request):
-    if request.param is NLCTensorModel:
-        phantom = fibres(shape=(12, 12, 1), snr=100)
+BVALS = np.array(
+    [0, 5, 10, 20, 30, 50, 80, 120, 200, 300, 500, 700, 1000, 1400, 2000.0]
+)
+SCALAR = {
+    "adc": (NLCADCModel, [1.1e-3]),
+    "ivim": (partial(NLCIVIMModel, kurtosis=False), [0.2, 0.05, 1.1e-3]),
+    "ivim with kurtosis": (NLCIVIMModel, [0.2, 0.05, 1.1e-3, 0.8]),
+    "kurtosis": (NLCKurtosisModel, [1.1e-3, 0.8]),
+    "stretched": (NLCStretchedModel, [1.1e-3, 0.7]),
+    "triexponential": (NLCTriexponentialModel, [1.1e-3, 0.2, 0.015, 0.15, 0.2]),
+}
+CASES = [(name, method) for name in (*SCALAR, "tensor") for method in METHODS]
+CASES += [("adc", "loglinear"), ("ivim", "segmented")]
+
+
+def scan_for(name, voxels=24, snr=100, n_coils=2):
+    """Return a model's class, a table, data, sigma and N."""
+    if name == "tensor":
+        phantom = fibres(shape=(12, 12, 1), snr=snr, n_coils=n_coils)
         gtab = gradient_table(phantom.bvals, bvecs=phantom.bvecs)
-        data = phantom.data[phantom.labels > 0][:24]
-    else:
-        kind = "adc" if request.param is NLCADCModel else "ivim"
-        phantom = uniform(kind, voxels=24, snr=100)
-        gtab, data = trace_gradient_table(phantom.bvals), phantom.data
-    return (
-        request.param,
-        gtab,
-        data.reshape(4, 3, 2, -1),
-        phantom.sigma,
-        phantom.n_coils,
-    )
+        data = phantom.data[phantom.labels > 0][:voxels]
+        return NLCTensorModel, gtab, data, phantom.sigma, n_coils
+    (kind, truth), gtab = SCALAR[name], trace_gradient_table(BVALS)
+    signal = kind(gtab).predict(np.tile([1000, *truth], (voxels, 1)))
+    return kind, gtab, add_noise(signal, 1000 / snr, n_coils), 1000 / snr, n_coils
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_fit_masks_indexes_pickles_and_predicts(case, method):
-    kind, gtab, data, sigma, n_coils = case
+@pytest.fixture(params=[*SCALAR, "tensor"])
+def case(request):
+    kind, gtab, data, sigma, n_coils = scan_for(request.param)
+    return kind, gtab, data.reshape(4, 3, 2, -1), sigma, n_coils
+
+
+@pytest.mark.parametrize(("name", "method"), CASES)
+def test_fit_masks_indexes_pickles_and_predicts(name, method):
+    kind, gtab, data, sigma, n_coils = scan_for(name)
+    data = data.reshape(4, 3, 2, -1)
     data, mask = data.copy(), np.ones(data.shape[:-1])
     data[0, 0, 0, 1], data[0, 1, 0], mask[3] = np.nan, 0, 0
     model = kind(gtab, sigma, n_coils, fit_method=method, progress=False)
@@ -65,9 +85,39 @@ def test_fit_masks_indexes_pickles_and_predicts(case, method):
         assert getattr(fit[1, 2, 0], name) == getattr(fit, name)[1, 2, 0]
         np.testing.assert_array_equal(fit[..., 1].std[name], fit.std[name][..., 1])
     expected = fit.noise.expected_magnitude(fit.predict(gtab))
-    assert np.std((expected - data)[1:3]) < 1.1 * sigma
+    assert np.std((expected - data)[1:3]) < (1.1 if method in METHODS else 1.6) * sigma
+    densities = stats.ncx2.logpdf(
+        (data / sigma) ** 2, 2 * n_coils, (fit.predict() / sigma) ** 2
+    )[1:3]
+    densities += np.log(2 * data[1:3] / sigma**2)
+    np.testing.assert_allclose(fit.log_likelihood[1:3], densities.sum(-1), atol=0.02)
+    free = 7 if kind is NLCTensorModel else len(fit.names)
+    np.testing.assert_allclose(
+        fit.aic[1:3], 2 * free - 2 * densities.sum(-1), atol=0.04
+    )
+    assert (fit.settings.fit_method, fit.settings.loss) == (method, "nlc")
     np.testing.assert_allclose(fit[1].predict(gtab, S0=2)[..., 0], 2)
-    assert len(fit.history) == (0 if method == "mle" else 104)
+    assert len(fit.history) == (104 if method in METHODS[1:] else 0)
+
+
+@pytest.mark.parametrize(("name", "method"), [c for c in CASES if c[0] in SCALAR])
+def test_medians_are_right_and_intervals_cover_with_eight_coils(name, method):
+    kind, gtab, data, sigma, n_coils = scan_for(name, 400, 250, 8)
+    fit = kind(gtab, sigma, n_coils, fit_method=method, progress=False).fit(data)
+    for attribute, truth in zip(fit.names, [1000, *SCALAR[name][1]], strict=True):
+        found = getattr(fit, attribute)
+        assert np.median(found) == pytest.approx(truth, rel=0.05)
+        assert np.mean(np.abs(found - truth) < 1.96 * fit.std[attribute]) > 0.85
+        assert np.median(fit.std[attribute]) < 1.5 * found.std()
+
+
+@pytest.mark.parametrize("method", ["mle", "variational"])
+def test_kurtosis_is_right_where_least_squares_is_not(method):
+    kind, gtab, data, sigma, n_coils = scan_for("kurtosis", 2000, 30, 8)
+    fit = kind(gtab, sigma, n_coils, fit_method=method, progress=False).fit(data)
+    squares = kind(gtab, sigma, n_coils, fit_method="mle", loss="mse").fit(data)
+    assert np.median(fit.K) == pytest.approx(0.8, rel=0.1)
+    assert np.median(squares.K) > 1.2 * 0.8
 
 
 def test_one_voxel_fits_as_it_does_in_a_volume(case):
@@ -80,7 +130,7 @@ def test_one_voxel_fits_as_it_does_in_a_volume(case):
 
 def test_dipy_can_cross_validate(case):
     kind, gtab, data, sigma, n_coils = case
-    folds = 2 if kind is NLCTensorModel else 3
+    folds = 2 if kind is NLCTensorModel else 7
     predicted = kfold_xval(kind(gtab), data, folds, sigma, n_coils, fit_method="mle")
     assert np.median(np.abs(predicted - data)) < 3 * sigma
 
@@ -140,6 +190,14 @@ def test_bounds_hold_and_are_flagged():
         ({"bounds": {"f": (0, 1)}}, "not 'f'"),
         ({"bounds": {"D": (0.5, 3)}}, "in mm²/s"),
         ({"bounds": {"D_star": (0, 0.1)}}, "0 < low"),
+        ({"bounds": {"D": (0.3, 0.4)}}, "no room for D"),
+        ({"bounds": (0, 1)}, "DIPY's"),
+        ({"fixed": {"D_star": 50}}, "cannot be fixed"),
+        ({"fixed": {"S0": 1}}, "not 'S0'"),
+        ({"kurtosis": "no"}, "kurtosis must be"),
+        ({"fit_method": "loglinear"}, "fit_method must be"),
+        ({"fit_method": "segmented", "b_split": 800}, "b_split is 800"),
+        ({"fit_method": "segmented", "kurtosis": True}, "no kurtosis"),
     ],
 )
 def test_bad_options_are_refused(options, cause):

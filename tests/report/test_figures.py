@@ -1,12 +1,11 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
+from dipy.core.gradients import gradient_table
 
-from dipy_nlc import plot_fit, snr
+from dipy_nlc import NLCTensorModel, plot_fit, snr
 from dipy_nlc.report.slices import View
 from dipy_nlc.report.snr import plot_g_factors, plot_measurement
-from dipy_nlc.simulation import add_noise, disc
+from dipy_nlc.simulation import add_noise, disc, fibres
 
 
 @pytest.mark.parametrize("axes", [[0, 1, 2, 3], [1, 0, 2, 3]])
@@ -26,7 +25,9 @@ def test_snr_figures_are_oriented_as_the_maps_are(axes, flip):
 
 
 def test_the_scale_of_fa_ends_at_one():
-    fa = np.full((8, 8, 1), 0.95)
-    fit = SimpleNamespace(names=["fa"], fa=fa, units={"fa": ""}, mask=fa > 0)
-    image = plot_fit(fit).axes[0].images[0]
+    scan = fibres(shape=(2, 2, 1))
+    model = NLCTensorModel(gradient_table(scan.bvals, bvecs=scan.bvecs), 1, 1)
+    stick = 1000 * np.exp(-scan.bvals * (1e-4 + 2e-3 * scan.bvecs[:, 0] ** 2))
+    fit = model.fit(add_noise(np.tile(stick, (4, 4, 1, 1)), 1, 1))
+    image = plot_fit(fit).axes[2].images[0]
     assert (image.get_clim(), image.colorbar.extend) == ((0, 1), "neither")

@@ -12,6 +12,7 @@ from dipy_nlc.simulation import fibres
 
 IVIM = ("S0_predicted", "perfusion_fraction", "D_star", "D")
 ALWAYS = {"status.nii.gz", "residual.nii.gz", "fit_mask.nii.gz", "nlc.json"}
+USUAL = ALWAYS | {"log_likelihood.nii.gz", "aic.nii.gz"}
 
 
 def with_std(*names):
@@ -21,7 +22,7 @@ def with_std(*names):
 def test_the_default_fit_needs_only_a_scan_and_its_bvals(run, scan, phantom):
     result = run("fit", *scan)
     assert (result.status, result.err) == (0, "")
-    assert result.files == with_std(*IVIM) | ALWAYS | {"report.html", "maps.png"}
+    assert result.files == with_std(*IVIM) | USUAL | {"report.html", "maps.png"}
     liver, D = phantom.labels == 2, result.map("D")
     assert D.dtype == np.float32
     assert D[liver].mean() == pytest.approx(phantom.truth["D"][liver].mean(), rel=0.05)
@@ -106,7 +107,7 @@ def test_force_replaces_and_sets_stale_maps_aside(fit, scan):
     assert "--force" in refused.err
     forced = fit(*scan, "--model", "adc", "--force", out=first.folder)
     others = {"notes.txt", "superseded"}
-    assert forced.files == with_std("adc", "S0_predicted") | ALWAYS | others
+    assert forced.files == with_std("adc", "S0_predicted") | USUAL | others
     assert "superseded" in forced.err
     np.testing.assert_array_equal(forced.map("superseded/D"), D)
 
@@ -141,7 +142,7 @@ def test_the_tensor_has_dipys_files_and_frame(fit, save):
     result = fit(*files, "--model", "dti")
     plain = ("rd", "ad", "ga", "rgb", "mode", "evecs", "evals", "tensors")
     expected = {f"{name}.nii.gz" for name in plain} | {"peaks.pam5"}
-    assert result.files == expected | with_std("fa", "md", "s0") | ALWAYS
+    assert result.files == expected | with_std("fa", "md", "s0") | USUAL
     ring = case.labels == 1
     assert result.map("fa")[ring].mean() == pytest.approx(0.799, abs=0.015)
     assert np.isfinite(result.map("mode")).all()

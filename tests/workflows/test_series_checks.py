@@ -6,7 +6,7 @@ import pytest
 from dipy.core.gradients import gradient_table
 
 from dipy_nlc import NLCIVIMModel, trace_gradient_table
-from dipy_nlc.reconst.series_checks import SeriesError, check_series
+from dipy_nlc.scan.checks import SeriesError, check_series
 from dipy_nlc.simulation import abdomen, add_noise, fibres, uniform
 
 

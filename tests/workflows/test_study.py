@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from dipy_nlc.simulation import TISSUES, abdomen
+from dipy_nlc.study.workers import open_workers
 from dipy_nlc.workflows import cli
-from dipy_nlc.workflows.workers import open_workers
 
 # Liver D, SNR, N and intensity scale.
 COHORT = {
@@ -76,7 +76,7 @@ def table(folder, region="2", parameter="D"):
 
 def assert_same_as_serial(folder):
     paths = list(Path("serial").glob("*/*.nii.gz"))
-    assert len(paths) == 11 * len(COHORT)
+    assert len(paths) == 13 * len(COHORT)
     for path in paths:
         other = nib.load(folder / path.relative_to("serial"))
         np.testing.assert_array_equal(other.dataobj, nib.load(path).dataobj, str(path))

@@ -1,0 +1,79 @@
+"""Adam, with a fixed number of steps."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from tqdm.auto import trange
+
+_PEAK_RATE = 2e-2
+_WARM_UP = 0.1
+_LONGEST_GRADIENT = 300.0
+
+
+def _learning_rate(progress: float) -> float:
+    return _PEAK_RATE * min(
+        (progress + 0.004) / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2
+    )
+
+
+def minimise(
+    parameters: Sequence[Tensor],
+    loss_at: Callable[[int], Tensor],
+    steps: int,
+    *,
+    progress: bool,
+) -> Tensor:
+    """Minimise a loss with Adam, without waiting for the device.
+
+    Parameters
+    ----------
+    parameters : sequence of Tensor
+        What to adjust.
+    loss_at : callable
+        Gives the mean loss of a step's batch.
+    steps : int
+        How many to take.
+    progress : bool
+        Whether to show a progress bar.
+
+    Returns
+    -------
+    Tensor, shape (steps,)
+        The loss at each step.
+    """
+    # Adam is called as a function, since building a torch.optim class imports the
+    # compiler, which takes about as long as the training.
+    means = [torch.zeros_like(parameter) for parameter in parameters]
+    squares = [torch.zeros_like(parameter) for parameter in parameters]
+    counts = [parameter.new_zeros(()) for parameter in parameters]
+    history = []
+    bar = trange(steps, desc="Training", unit="step", leave=False, disable=not progress)
+    for step in bar:
+        with torch.enable_grad():
+            loss = loss_at(step)
+            gradients = torch.autograd.grad(loss, parameters)
+        norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
+        with torch.no_grad():
+            adam(
+                list(parameters),
+                [gradient.contiguous() for gradient in gradients],
+                means,
+                squares,
+                [],
+                counts,
+                fused=True,
+                grad_scale=(norm / _LONGEST_GRADIENT).clamp_min(1),
+                found_inf=(~norm.isfinite()).float(),
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.995,
+                lr=_learning_rate(step / steps),
+                weight_decay=0.0,
+                eps=1e-3,
+                maximize=False,
+            )
+        history.append(loss.detach())
+    return torch.stack(history)

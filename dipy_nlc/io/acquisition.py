@@ -1,0 +1,82 @@
+"""Which volumes of a scan are used, and at which b-values and directions."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_nlc.io.gradients import read_bvals, read_bvecs
+from dipy_nlc.io.images import count_volumes
+from dipy_nlc.io.paths import naming
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.gradients import check_bvals, trace_gradient_table
+
+_LOW_B = 50  # s/mm²; up to here, scanners often write no direction
+
+
+def read_acquisition(
+    files: Mapping[str, Path], excluded: Sequence[int], b_range: Sequence[float] | None
+) -> Acquisition:
+    """Read and check a subject's b-values and vectors, without reading its image."""
+    count = count_volumes(files["dwi"])
+    used = np.ones(count, bool)
+    for index in excluded:
+        if not -count <= index < count:
+            raise ValueError(
+                f"{files['dwi']}: has volumes 0 to {count - 1}, so --exclude_volumes "
+                f"cannot name {index}."
+            )
+        used[index] = False
+    if not used.any():
+        raise ValueError(f"{files['dwi']}: --exclude_volumes leaves no volume.")
+    if "bval" not in files:
+        return Acquisition(np.zeros(used.sum()), numbers=np.flatnonzero(used))
+    bvals = read_bvals(files["bval"], count)
+    with naming(files["bval"]):
+        check_bvals(trace_gradient_table(bvals))
+        if b_range:
+            used &= _within(bvals, *b_range)
+    volumes = np.flatnonzero(used)
+    if "bvec" not in files:
+        return Acquisition(bvals[used], numbers=volumes)
+    bvecs = read_bvecs(files["bvec"], count)[used]
+    with naming(files["bvec"]):
+        _check_vectors(bvecs, bvals[used], volumes)
+    return Acquisition(bvals[used], bvecs, volumes)
+
+
+def _within(bvals: NDArray[np.float64], low: float, high: float) -> NDArray[np.bool_]:
+    inside = (bvals >= low) & (bvals <= high)
+    if np.unique(bvals[inside]).size < 2:
+        raise ValueError(f"fewer than two b-values lie in --b_range {low:g} {high:g}.")
+    near = bvals[~inside & (bvals >= 0.98 * low) & (bvals <= 1.02 * high)]
+    if near.size:
+        warnings.warn(
+            f"b = {near[0]:g} lies just outside --b_range and is left out.",
+            stacklevel=2,
+        )
+    return inside
+
+
+def _check_vectors(
+    bvecs: NDArray[np.float64], bvals: NDArray[np.float64], volumes: NDArray[np.intp]
+) -> None:
+    lengths = np.linalg.norm(bvecs, axis=1)
+    weighted = bvals > _LOW_B
+    # Converters give a derived image no vector, or an impossible one.
+    undirected = weighted & ((lengths == 0) | (lengths > 1.5))
+    if undirected.any() and np.any(weighted & ~undirected):
+        listed = " ".join(map(str, volumes[undirected]))
+        raise ValueError(
+            f"volumes {listed} (counted from 0) have no direction though the others "
+            "do, so they look like derived trace images. Leave them out with "
+            f"--exclude_volumes {listed}, or give no b-vectors if they were measured."
+        )
+    if np.any(weighted & (lengths > 0) & (np.abs(lengths - 1) > 0.02)):
+        warnings.warn(
+            "Some b-vectors are not of unit length. If their length scales the "
+            "b-value, write the scaled b-values; they are used as they stand.",
+            stacklevel=2,
+        )

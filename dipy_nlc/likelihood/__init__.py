@@ -1,0 +1,1 @@
+"""The Bessel function, the non-central chi distribution and its losses."""

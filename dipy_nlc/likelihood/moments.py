@@ -1,0 +1,100 @@
+"""Moments of the non-central chi distribution on NumPy arrays, in units of sigma."""
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import poch
+
+from dipy_nlc.scan.arrays import Floats
+
+LEAST_COILS, MOST_COILS = 0.05, 1000.0
+_COIL_STEP = 0.02  # in log N, between the tables that serve a map of N
+
+
+def floor_mean(n_coils: ArrayLike) -> Floats:
+    """Return the mean magnitude of pure noise."""
+    return np.sqrt(2) * poch(n_coils, 0.5)
+
+
+def floor_variance(n_coils: ArrayLike) -> Floats:
+    """Return the variance of the magnitude of pure noise: 0.655² for one coil."""
+    return 2 * np.asarray(n_coils) - floor_mean(n_coils) ** 2
+
+
+@lru_cache(maxsize=1024)
+def _table(n_coils: float) -> tuple[Floats, Floats, Floats]:
+    """Return squared signals, with the magnitude's squared mean and its variance."""
+    import torch
+
+    from dipy_nlc.likelihood.distribution import NoncentralChi
+
+    share = np.linspace(0, 0.9999, 160)
+    power = 2 * (n_coils + 1) * share / (1 - share)
+    variance = NoncentralChi(torch.tensor(power).sqrt(), 1.0, n_coils).variance.numpy()
+    return power, power + 2 * n_coils - variance, variance
+
+
+def _variance(squared: Floats, n_coils: ArrayLike, column: int) -> Floats:
+    """Look the variance up by squared signal (column 0) or squared mean (column 1)."""
+    if np.size(n_coils) == 1:
+        table = _table(float(np.ravel(n_coils)[0]))
+        return np.interp(squared, table[column], table[2])
+    squared, steps = np.broadcast_arrays(
+        squared, np.round(np.log(n_coils) / _COIL_STEP)
+    )
+    variance = np.empty(squared.shape)
+    for step in np.unique(steps):
+        alike = steps == step
+        variance[alike] = _variance(squared[alike], np.exp(step * _COIL_STEP), column)
+    return variance
+
+
+def magnitude_mean(signal: Floats, n_coils: ArrayLike) -> Floats:
+    """Return the mean magnitude of a noise-free signal."""
+    power = np.square(signal, dtype=float)
+    return np.sqrt(power + 2 * np.asarray(n_coils) - _variance(power, n_coils, 0))
+
+
+def variance_at_mean(mean: Floats, n_coils: ArrayLike) -> Floats:
+    """Return the variance of magnitudes that have this mean."""
+    return _variance(np.square(mean, dtype=float), n_coils, 1)
+
+
+def power_at_mean(mean: Floats, n_coils: ArrayLike) -> Floats:
+    """Return the squared signal that gives this mean; negative below the floor."""
+    return mean**2 + variance_at_mean(mean, n_coils) - 2 * np.asarray(n_coils)
+
+
+def _invert(rising: Callable[[Floats], Floats], target: ArrayLike) -> Floats:
+    """Return the coil counts at which a rising function comes nearest to a target."""
+    n_coils = np.geomspace(LEAST_COILS, MOST_COILS, 2000)
+    log_target = np.log(np.maximum(target, 1e-300))
+    return np.exp(np.interp(log_target, np.log(rising(n_coils)), np.log(n_coils)))
+
+
+def coils_at_mean(mean: ArrayLike) -> Floats:
+    """Return the coil count at which pure noise has this mean."""
+    return _invert(floor_mean, mean)
+
+
+def floor_sharpness(n_coils: ArrayLike) -> Floats:
+    """Return the squared mean of pure noise over its variance: about 4N."""
+    return floor_mean(n_coils) ** 2 / floor_variance(n_coils)
+
+
+def coils_at_sharpness(sharpness: ArrayLike) -> Floats:
+    """Return the coil count at which pure noise has this ``floor_sharpness``."""
+    return _invert(floor_sharpness, sharpness)
+
+
+def averaging_factors(n_coils: float, variance_ratio: Floats) -> Floats:
+    """Return factors on sigma and N, as (2, volumes), that mimic averaged magnitudes.
+
+    Averaging keeps the mean of the floor, not its root mean square, so the mean and
+    the variance are matched there.
+    """
+    coils = coils_at_sharpness(floor_sharpness(n_coils) / variance_ratio)
+    coils = np.where(variance_ratio == 1, n_coils, coils)
+    return np.stack([floor_mean(n_coils) / floor_mean(coils), coils / n_coils])

@@ -1,0 +1,215 @@
+"""The equation of any described model, at given b-values, bounds and fixed values."""
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from dipy_nlc.models.bounds import Bounds, complete_bounds, feasible_bounds
+from dipy_nlc.models.description import Parameter, SignalModel
+from dipy_nlc.models.equation import SignalEquation, column, decay
+
+_AT_BOUND = 0.005  # of the range
+_LEAST_FRACTION = 0.01
+_MOST_STARTS = 2000
+
+Limit = float | Tensor
+
+
+class ScalarEquation(SignalEquation):
+    """S0 times a model's signal, with each other parameter between two bounds.
+
+    Parameters
+    ----------
+    model : SignalModel
+    bvals : array_like, shape (volumes,)
+        In s/mm².
+    bounds : mapping, optional
+        (low, high) by parameter name, where the default will not do.
+    fixed : mapping, optional
+        Values by name. These parameters have no unconstrained one.
+    """
+
+    _grid: Tensor
+    _curves: Tensor
+
+    def __init__(
+        self,
+        model: SignalModel,
+        bvals: ArrayLike,
+        bounds: Bounds | None = None,
+        fixed: Mapping[str, float] | None = None,
+    ) -> None:
+        super().__init__()
+        self.model, self.fixed = model, dict(fixed or {})
+        bounds = complete_bounds(model, bounds or {})
+        self.bounds = bounds = feasible_bounds(model, bounds, self.fixed)
+        self.fitted = [p for p in model.parameters if p.name not in self.fixed]
+        self.rows = [k for k, name in enumerate(model.maps) if name not in self.fixed]
+        # Where bounds alone do not keep the order or the sum, a limit follows others.
+        self._above = {
+            faster: slower
+            for slower, faster in pairwise(model.ordered)
+            if bounds[slower][1] > bounds[faster][0] and faster not in self.fixed
+        }
+        shared = [name for name in model.fractions if name not in self.fixed]
+        crowded = sum(bounds[name][1] for name in model.fractions) > 1
+        self._after = {
+            name: shared[:k] for k, name in enumerate(shared) if k and crowded
+        }
+        # A compartment shows only at b-values by which it has not all decayed.
+        bvals = np.asarray(bvals, float)
+        self.unsampled = [
+            p
+            for p in self.fitted
+            if p.fraction and not ((bvals > 0) & (bvals * p.bounds[0] < 1)).any()
+        ]
+        shares = np.array([self._typical_share(p) for p in self.fitted])
+        self._keep(
+            bvals=column(bvals),
+            centre=column([0.0, *np.log(shares / (1 - shares))]),
+            width=column([1.5, *(p.width for p in self.fitted)]),
+        )
+        grid = self.centre + self.width * column(self._start_offsets())[..., 0]
+        self._keep(_grid=grid, _curves=self.signal(self.constrain(grid)))
+
+    def _span(self, parameter: Parameter) -> float:
+        low, high = map(parameter.scaled, self.bounds[parameter.name])
+        return high - low
+
+    def _usual_span(self, parameter: Parameter) -> float:
+        """Return the span of the bounds, unless they are far wider than any tissue."""
+        low, high = map(parameter.scaled, parameter.bounds)
+        return min(self._span(parameter), 4 * (high - low))
+
+    def _typical_share(self, p: Parameter) -> float:
+        offset = p.scaled(p.typical) - p.scaled(self.bounds[p.name][0])
+        margin = 0.1 * self._usual_span(p)
+        return np.clip(offset, margin, self._span(p) - margin) / self._span(p)
+
+    def _start_offsets(self) -> ArrayLike:
+        # Where any rate fits as well, a slow one would take over part of the tissue's.
+        counts = [1 if p in self.unsampled else p.starts for p in self.fitted]
+        if math.prod(counts) > _MOST_STARTS:
+            size = (len(counts), _MOST_STARTS)
+            offsets = np.random.default_rng(0).uniform(-2, 2, size)
+            return np.pad(offsets, [(1, 0), (0, 0)])
+        steps = [np.linspace(-2, 2, n) if n > 1 else [0.0] for n in counts]
+        return np.reshape(np.meshgrid([0.0], *steps), (1 + len(counts), -1))
+
+    def _limits(
+        self, p: Parameter, values: Mapping[str, Tensor]
+    ) -> tuple[Limit, Limit]:
+        """Return a parameter's scaled bounds, given the values that they follow."""
+        low, high = self.bounds[p.name]
+        if p.name in self._above:
+            least = values[self._above[p.name]].clamp_min(low)
+            return least.log() if p.logarithmic else least, p.scaled(high)
+        if before := self._after.get(p.name):
+            others = set(self.model.fractions) - {p.name, *before}
+            left = 1 - sum(self.bounds[name][0] for name in others)
+            most = (left - sum(values[name] for name in before)).clamp(low, high)  # type: ignore[union-attr]
+            return p.scaled(low), most.log() if p.logarithmic else most
+        return p.scaled(low), p.scaled(high)
+
+    def constrain(self, unconstrained: Tensor) -> Tensor:
+        """Return S0 as an exponential, and the others through sigmoids."""
+        log_S0, *rows = unconstrained.unbind(-2)
+        values = {name: torch.full_like(log_S0, x) for name, x in self.fixed.items()}
+        order = [*self.model.ordered, *self.model.fractions, *self.model.maps]
+        pairs = zip(self.fitted, rows, strict=True)
+        for p, row in sorted(pairs, key=lambda pair: order.index(pair[0].name)):
+            low, high = self._limits(p, values)
+            scaled = row.sigmoid() * (high - low) + low
+            values[p.name] = decay(scaled) if p.logarithmic else scaled
+        others = (values[p.name] for p in self.model.parameters)
+        return torch.stack([decay(log_S0), *others], dim=-2)
+
+    def _named(self, rows: tuple[Tensor, ...] | Tensor) -> dict[str, Tensor]:
+        return dict(zip((p.name for p in self.model.parameters), rows, strict=True))
+
+    def _attenuation(self, values: Mapping[str, Tensor]) -> Tensor:
+        if self.model.jacobian:
+            return self.model.signal(self.bvals, **values)
+        # Many equations have no finite derivative at b = 0, or no value.
+        weighted = self.bvals > 0
+        signal = self.model.signal(self.bvals.where(weighted, 1), **values)
+        return signal.where(weighted, 1)
+
+    def signal(self, params: Tensor) -> Tensor:
+        """Return the noise-free signals."""
+        S0, *rows = params.split(1, dim=-2)
+        return S0 * self._attenuation(self._named(tuple(rows)))
+
+    def linearise(self, params: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the signals and their Jacobian."""
+        if self.model.jacobian:
+            signal, slopes = self.model.jacobian(self.bvals, **self._named(params[1:]))
+            jacobian = torch.stack([signal, *slopes])
+        else:
+            # With a copy for each volume, one backward pass gives all the derivatives.
+            copies = params[1:, None].detach().repeat(1, len(self.bvals), 1)
+            with torch.enable_grad():
+                signal = self._attenuation(self._named(copies.requires_grad_()))
+                (found,) = torch.autograd.grad(signal.sum(), copies)
+            jacobian = torch.cat([signal.detach()[None], found])
+        jacobian[1:] *= params[0]
+        return params[0] * jacobian[0], jacobian
+
+    def _spans(self, params: Tensor, *, usual: bool = False) -> Tensor:
+        """Return each parameter's change over its whole range, at its present slope."""
+        rows = [params[0]]
+        for p, row in zip(self.model.parameters, params[1:], strict=True):
+            span = 0 if p.name in self.fixed else self._span(p)
+            span = self._usual_span(p) if usual and span else span
+            rows.append(span * row if p.logarithmic else torch.full_like(row, span))
+        return torch.stack(rows)
+
+    def pull_back(
+        self, unconstrained: Tensor, gradient: Tensor, information: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Scale by the slopes of the sigmoids, if each follows only its own."""
+        if self._above or self._after or self.fixed:
+            return super().pull_back(unconstrained, gradient, information)
+        slope = self._spans(self.constrain(unconstrained))
+        slope[1:] *= unconstrained[1:].sigmoid() * (-unconstrained[1:]).sigmoid()
+        return gradient * slope, information * slope * slope[:, None]
+
+    def guess(self, signals: Tensor) -> Tensor:
+        """Return the grid point whose curve, freely scaled, lies closest."""
+        curves = self._curves.nan_to_num(0, 0, 0)
+        norms = torch.linalg.vector_norm(curves, dim=0).clamp_min(1e-20)
+        match, best = (signals.T @ (curves / norms)).max(dim=1)
+        log_S0 = (match / norms[best]).clamp_min(1e-2).log()
+        return torch.cat([log_S0[None], self._grid[1:, best]])
+
+    def vague_std(self, params: Tensor) -> Tensor:
+        """Return that of a uniform draw between the bounds."""
+        std = self._spans(params, usual=True) / math.sqrt(12)
+        std[0] = params[0].clamp_min(1)
+        return std
+
+    def at_bound(self, params: Tensor) -> Tensor:
+        """Mark parameters within 0.5% of their range from a bound."""
+        values = self._named(params[1:])
+        marks = torch.zeros_like(params, dtype=torch.bool)
+        for row, p in zip(self.rows[1:], self.fitted, strict=True):
+            low, high = self._limits(p, values)
+            scaled = params[row].log() if p.logarithmic else params[row]
+            nearest = torch.minimum(scaled - low, high - scaled)
+            marks[row] = nearest < _AT_BOUND * self._usual_span(p)
+        return marks
+
+    def undetermined(self, params: Tensor, std: Tensor) -> Tensor:
+        """Mark what the bounds say more of, and the rates of unseen compartments."""
+        marks = std > self.vague_std(params) / math.sqrt(2)
+        for row, p in zip(self.rows[1:], self.fitted, strict=True):
+            if p.fraction:
+                share = list(self.model.maps).index(p.fraction)
+                marks[row] |= params[share] < std[share].clamp_min(_LEAST_FRACTION)
+                marks[row] |= p in self.unsampled
+        return marks

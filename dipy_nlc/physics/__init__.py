@@ -1,1 +1,0 @@
-"""Signal equations, the Bessel function, the distribution and the losses."""

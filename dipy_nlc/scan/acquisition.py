@@ -1,0 +1,77 @@
+"""How each volume of a scan was acquired, and which volumes are alike."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_nlc.scan.arrays import Floats, Mask
+
+
+@dataclass(frozen=True, eq=False)
+class Acquisition:
+    """The diffusion weighting of each volume.
+
+    Attributes
+    ----------
+    bvals : ndarray, shape (volumes,)
+        In s/mm².
+    bvecs : ndarray, shape (volumes, 3), or None
+        As written; None if there are none.
+    numbers : ndarray of int, shape (volumes,), or None
+        Each volume's place in its file, where it came from one.
+    """
+
+    bvals: Floats
+    bvecs: Floats | None = None
+    numbers: NDArray[np.intp] | None = None
+
+    @classmethod
+    def of(cls, gtab: Any) -> "Acquisition":
+        """Return that of a DIPY gradient table, with its exact b-values."""
+        return cls(np.asarray(gtab.bvals, float), np.nan_to_num(gtab.bvecs))
+
+    def __len__(self) -> int:
+        return len(self.bvals)
+
+    @property
+    def unweighted(self) -> Mask:
+        """The volumes with the least diffusion weighting."""
+        return self.bvals <= self.bvals.min() + 0.02 * np.ptp(self.bvals)
+
+    @cached_property
+    def shells(self) -> NDArray[np.intp]:
+        """Each volume's rank by b, with one rank for values within 3% or 0.5 s/mm²."""
+        starts = [self.bvals.min()]
+        for b in np.unique(self.bvals):
+            if b - starts[-1] > max(0.03 * b, 0.5):
+                starts.append(b)
+        return np.searchsorted(starts, self.bvals, side="right") - 1
+
+    @property
+    def highest(self) -> Mask:
+        """The volumes of the highest shell."""
+        return self.shells == self.shells.max()
+
+    def by_shell(self, values: Floats) -> Floats:
+        """Return the mean of (volumes,) in each shell."""
+        return np.bincount(self.shells, values) / np.bincount(self.shells)
+
+    @property
+    def has_directions(self) -> bool:
+        """Whether any volume has a b-vector."""
+        return self.bvecs is not None and bool(self.bvecs.any())
+
+    def table(self, *, directional: bool) -> Floats:
+        """Return each volume's b-value and, if asked, its vector, as one row."""
+        bvals = self.bvals[:, None]
+        if not directional or self.bvecs is None:
+            return bvals
+        return np.hstack([bvals, np.where(bvals > 0, self.bvecs, 0)])
+
+    def repeats(self, *, directional: bool) -> NDArray[np.intp]:
+        """Return each volume's rank in ``table``, which is equal for repeats."""
+        rows = self.table(directional=directional)
+        return np.unique(rows, axis=0, return_inverse=True)[1]

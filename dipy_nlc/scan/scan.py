@@ -1,0 +1,37 @@
+"""An image in memory, with its geometry and its acquisition."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dipy_nlc.scan.acquisition import Acquisition
+
+
+@dataclass(frozen=True)
+class Scan:
+    """What every reader returns.
+
+    Attributes
+    ----------
+    path : Path
+        The file it came from.
+    data : ndarray of float32, shape (x, y, z) or (x, y, z, volumes)
+        Scaled values; the magnitude of complex ones.
+    header : nibabel.Nifti1Header
+        The file's metadata, kept for its geometry.
+    acquisition : Acquisition
+        Of the volumes in ``data``. Their b-values are 0 where none were given.
+    """
+
+    path: Path
+    data: NDArray[np.float32]
+    header: Any
+    acquisition: Acquisition
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """The 4 by 4 matrix from voxel indices to scanner coordinates."""
+        return self.header.get_best_affine()

@@ -1,0 +1,138 @@
+"""One subject's fit, from its files to its outputs."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dipy_nlc import __version__
+from dipy_nlc.io.noise_files import describe_noise
+from dipy_nlc.io.outputs import relative_name, retire_outputs, whole_outputs
+from dipy_nlc.io.paths import naming
+from dipy_nlc.io.sidecars import plain, read_sidecar, write_sidecar
+from dipy_nlc.report.page import write_report
+from dipy_nlc.report.quality import measure_quality
+from dipy_nlc.report.sample import sample_voxels
+from dipy_nlc.scan.checks import SeriesWarning
+from dipy_nlc.scan.gradients import AcquisitionError
+from dipy_nlc.study.fit_outputs import write_maps
+from dipy_nlc.study.loading import chosen_volumes, describe_volumes, load_subject
+from dipy_nlc.study.messages import collected_warnings, logger
+from dipy_nlc.study.regions import summarise_regions, write_regions
+from dipy_nlc.study.runner import Job
+from dipy_nlc.study.settings import Settings
+
+
+def subjects_model(
+    files: Mapping[str, Path], settings: Settings, *, progress: bool = False
+) -> Any:
+    """Return a subject's model, with any network, without reading a voxel."""
+    acquisition = chosen_volumes(files, settings)
+    if settings.model == "dti" and not acquisition.has_directions:
+        raise ValueError(
+            f"{files.get('bvec', files['dwi'])}: --model dti needs a b-vector file "
+            "with real directions; for trace-weighted data use --model adc."
+        )
+    try:
+        model = settings.build_model(acquisition, progress=progress)
+    except AcquisitionError as error:
+        names = (str(files[role]) for role in ("bval", "bvec") if role in files)
+        raise ValueError(f"{' with '.join(names)}: {error}") from error
+    return model.load_network(files["network"]) if "network" in files else model
+
+
+def fit_subject(job: Job) -> list[str]:
+    """Fit a subject, write all its outputs or none, and return the warnings."""
+    settings = job.settings
+    with collected_warnings() as notes:
+        model = subjects_model(job.files, settings, progress=job.progress)
+        scan, noise, mask, labels = load_subject(job)
+        logger.info("Fitting the %s.", model.signal_model.name)
+        # The model would repeat them, but count only the volumes that are used.
+        warnings.simplefilter("ignore", SeriesWarning)
+        _warn_of_unsampled(model)
+        with naming(scan.path):
+            if "out_network" in job.outputs and "network" not in job.files:
+                model.train(scan.data, mask, noise=noise)
+            fit = model.fit(scan.data, mask, noise=noise)
+            sample = sample_voxels(fit, scan.data)
+        record = {
+            "subject": job.name,
+            "units": {**fit.units, "bvals": "s/mm²"},
+            **describe_volumes(scan),
+            "noise": describe_noise(noise, mask),
+            "settings": settings.describe() | _used_settings(fit),
+            "requested": settings.describe(),
+            "inputs": job.checksums,
+            "quality": measure_quality(fit, sample, scan.acquisition),
+            "status_bits": fit.status_bits,
+            "warnings": notes(),
+        }
+    if labels is not None:
+        record["regions"] = summarise_regions(fit, labels, settings.label_names)
+    record = plain(record)
+    with whole_outputs(job.outputs) as partial:
+        write_maps(partial, fit, scan, settings)
+        if "out_network" in partial:
+            model.save_network(partial["out_network"])
+        if "out_table" in partial:
+            write_regions(partial["out_table"], [record])
+        if "out_report" in partial:
+            write_report(
+                partial["out_report"], partial["out_picture"], fit, scan, sample, record
+            )
+        record["outputs"] = _describe_outputs(job, partial)
+        write_sidecar(partial["out_sidecar"], record)
+        kept = [*job.outputs.values(), *job.files.values()]
+        retired = retire_outputs(job.outputs["out_sidecar"], keep=kept)
+    return record["warnings"] + retired
+
+
+def is_finished(job: Job) -> bool:
+    """Return whether these very inputs and settings have left all their outputs."""
+    try:
+        record = read_sidecar(job.outputs["out_sidecar"])
+        return (
+            record["subject"] == job.name
+            and record["inputs"] == job.checksums
+            and record["requested"] == job.settings.describe()
+            and record["versions"]["dipy_nlc"] == __version__
+            and all(
+                record["outputs"][key] == output
+                for key, output in _describe_outputs(job, job.outputs).items()
+            )
+        )
+    except (ValueError, OSError, KeyError, TypeError):
+        return False
+
+
+def _used_settings(fit: Any) -> dict[str, Any]:
+    used = vars(fit.settings) | {"signal_model": fit.settings.signal_model.name}
+    used |= {"bounds": fit.model.bounds or None, "fixed": fit.model.fixed}
+    if used["fit_method"] == "segmented":
+        used["b_split"] = fit.model.b_split
+    return used | {"kurtosis": "K" in fit.names}
+
+
+def _warn_of_unsampled(model: Any) -> None:
+    """Say which compartments' rates these b-values cannot give."""
+    for parameter in model.signal_model.parameters:
+        faded = parameter.fraction and 1 / parameter.bounds[0]
+        bvals = model.gtab.bvals
+        shown = (bvals > bvals.min() + 1) & (bvals < (faded or 0))
+        if faded and parameter.name not in model.fixed and not shown.any():
+            warnings.warn(
+                f"{parameter.label} is undetermined, as it needs b-values between 0 "
+                f"and {faded:.0f} besides the lowest, and this scan has none. Hold it "
+                "with --fixed, or consider --model adc.",
+                stacklevel=2,
+            )
+
+
+def _describe_outputs(job: Job, written: Mapping[str, Path]) -> dict[str, Any]:
+    folder = job.outputs["out_sidecar"].parent
+    return {
+        key: {"file": relative_name(path, folder), "bytes": written[key].stat().st_size}
+        for key, path in job.outputs.items()
+        if key != "out_sidecar"
+    }

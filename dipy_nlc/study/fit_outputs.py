@@ -1,0 +1,115 @@
+"""Which files a fit writes, under DIPY's names, and what is in its maps."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from dipy.data import default_sphere
+from dipy.io.peaks import save_pam, tensor_to_pam
+from dipy.reconst.dti import color_fa
+
+from dipy_nlc.io.images import image_stem, save_image
+from dipy_nlc.scan.scan import Scan
+from dipy_nlc.study.messages import check_choice, check_image_names
+from dipy_nlc.study.settings import Settings
+
+SIDECAR = "nlc.json"
+
+_TENSOR_METRICS = (
+    *("fa", "md", "rd", "ad", "ga", "rgb", "mode"),
+    *("evec", "eval", "tensor", "s0"),
+)
+_ATTRIBUTE_OF = {"s0": "S0_hat", "evec": "evecs", "eval": "evals"}
+_OTHER_OUTPUTS = {"sidecar", "table", "report", "picture", "network", "pam"}
+_FSL_TENSOR_ORDER = [0, 1, 3, 2, 4, 5]
+
+
+def _metrics(model: Any) -> dict[str, str]:
+    """Return the fit's attribute for each of the maps that can be saved."""
+    own = {name: name for name in model.signal_model.maps}
+    if model.directional:
+        own = {name: _ATTRIBUTE_OF.get(name, name) for name in _TENSOR_METRICS}
+    if taken := _OTHER_OUTPUTS.intersection(own):
+        raise ValueError(
+            f"{taken.pop()!r} names another output; rename that parameter."
+        )
+    return own | {"log_likelihood": "log_likelihood", "aic": "aic"}
+
+
+def map_names(
+    model: Any,
+    save_metrics: Sequence[str] | None,
+    names: Mapping[str, str],
+    predict_b: Sequence[float],
+) -> dict[str, str]:
+    """Return one subject's file names by key, such as "out_D" and "out_D_std".
+
+    ``names`` has the values of the ``--out_<map>`` options. Other maps are named
+    after their parameter.
+    """
+    chosen, metrics = {}, _metrics(model)
+    for metric in save_metrics or metrics:
+        check_choice("save_metrics", metric, metrics)
+        key = f"out_{metric}"
+        name = chosen[key] = str(names.get(key, f"{metric}.nii.gz"))
+        if metrics[metric] in model.signal_model.maps:
+            stem = image_stem(name)
+            chosen[f"{key}_std"] = f"{stem}_std{name.removeprefix(stem)}"
+    chosen |= {f"out_predicted_b{b:g}": f"predicted_b{b:g}.nii.gz" for b in predict_b}
+    chosen |= {key: str(names[key]) for key in ("out_status", "out_residual")}
+    chosen["out_mask"] = "fit_mask.nii.gz"
+    check_image_names(chosen)
+    if model.directional and not save_metrics:
+        chosen["out_pam"] = "peaks.pam5"
+    return chosen
+
+
+def write_maps(
+    paths: Mapping[str, Path], fit: Any, like: Scan, settings: Settings
+) -> None:
+    """Write those of a fit's maps that have a key of `map_names` in `paths`."""
+    for metric, attribute in _metrics(fit.model).items():
+        if (path := paths.get(f"out_{metric}")) is None:
+            continue
+        if fit.model.directional and metric == "tensor":
+            _save_tensor(path, fit, like, settings.nifti_tensor)
+        elif fit.model.directional and metric == "rgb":
+            colours = color_fa(np.nan_to_num(fit.fa).clip(0, 1), fit.evecs)
+            save_image(path, 255 * np.nan_to_num(colours), like, dtype=np.uint8)
+        else:
+            # Shape measures such as the mode divide by zero outside the mask.
+            with np.errstate(divide="ignore", invalid="ignore"):
+                values = np.array(getattr(fit, attribute))
+            values[~fit.mask] = 0
+            save_image(path, values, like)
+        if std_path := paths.get(f"out_{metric}_std"):
+            save_image(std_path, fit.std[attribute], like)
+    for b in settings.predict_b:
+        save_image(
+            paths[f"out_predicted_b{b:g}"], fit.trace_weighted([b])[..., 0], like
+        )
+    save_image(paths["out_status"], fit.status, like, dtype=fit.status.dtype)
+    save_image(paths["out_residual"], fit.residual, like)
+    save_image(paths["out_mask"], fit.mask, like, dtype=np.uint8)
+    if "out_pam" in paths:
+        evals, evecs = (np.nan_to_num(x).astype("f4") for x in (fit.evals, fit.evecs))
+        peaks = tensor_to_pam(
+            evals,
+            evecs.swapaxes(-1, -2),  # it takes rows, and TensorFit gives columns
+            like.affine,
+            sphere=default_sphere,
+            generate_peaks_indices=False,
+            npeaks=1,
+        )
+        save_pam(paths["out_pam"], peaks)
+
+
+def _save_tensor(path: Path, fit: Any, like: Scan, nifti_tensor: bool) -> None:
+    elements = fit.lower_triangular()
+    if nifti_tensor:
+        save_image(
+            path, elements[..., None, :], like, intent=("symmetric matrix", (3,))
+        )
+    else:
+        save_image(path, elements[..., _FSL_TENSOR_ORDER], like)

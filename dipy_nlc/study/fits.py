@@ -1,0 +1,206 @@
+"""Fit the subjects of a command: plan, train, fit, then write the table and index."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from dipy_nlc.io.outputs import relative_name, retire_outputs, whole_outputs
+from dipy_nlc.io.sidecars import read_sidecar, write_sidecar
+from dipy_nlc.io.subjects import Subject
+from dipy_nlc.reconst.model import NETWORK_METHODS
+from dipy_nlc.report.index import write_index
+from dipy_nlc.study.fit_job import fit_subject, is_finished, subjects_model
+from dipy_nlc.study.fit_outputs import SIDECAR, map_names
+from dipy_nlc.study.loading import chosen_volumes
+from dipy_nlc.study.messages import logger
+from dipy_nlc.study.networks import network_name, noise_cache, train_group
+from dipy_nlc.study.regions import write_regions
+from dipy_nlc.study.runner import Runner
+from dipy_nlc.study.settings import describe_files
+
+
+@dataclass
+class Fits:
+    """The fits of one command.
+
+    Attributes
+    ----------
+    runner : Runner
+        The subjects and their settings.
+    names : mapping of str to str
+        The values of the ``--out_<map>`` options.
+    table : str or None
+        The name of the regions' table, if there are labels.
+    save_metrics, report, network, save_network, separate_networks
+        From the options of ``dipy_fit_nlc``.
+    """
+
+    runner: Runner
+    names: Mapping[str, str]
+    table: str | None
+    save_metrics: Sequence[str] | None
+    report: bool
+    network: Path | None
+    save_network: Path | None
+    separate_networks: bool
+    _groups: dict[Path, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def run(self) -> dict[str, Path]:
+        """Do the work, and return a scan's outputs or the study's own."""
+        runner, summaries = self.runner, self._summaries()
+        if (self.network or self.save_network) and self.separate_networks:
+            option = "--network" if self.network else "--save_network"
+            raise ValueError(f"{option} cannot go with --separate_networks.")
+        runner.inputs |= {self.network} if self.network else set()
+        copy = [self.save_network] if self.save_network and runner.is_study else []
+        runner.enrol({"out_sidecar": SIDECAR}, self._plan, [*summaries.values(), *copy])
+        self._check_study()
+        cache = runner.out_dir / ".noise-cache"
+        with runner.working():
+            if summaries:  # until the end, earlier ones would describe other maps
+                kept = [*summaries.values(), *runner.inputs]
+                for note in retire_outputs(summaries["out_sidecar"], keep=kept):
+                    logger.warning(note)
+            for path in summaries.values():
+                path.unlink(missing_ok=True)
+            try:
+                self._train(cache)
+                self._fit(cache)
+            finally:
+                shutil.rmtree(cache, ignore_errors=True)
+            if summaries:
+                self._summarise(summaries)
+        return summaries or next(iter(runner.jobs.values())).outputs
+
+    def _summaries(self) -> dict[str, Path]:
+        index = self.report and "index.html"
+        names = {
+            "out_table": self.table,
+            "out_index": index,
+            "out_sidecar": "study.json",
+        }
+        folder, is_study = self.runner.out_dir, self.runner.is_study
+        return {key: folder / name for key, name in names.items() if name and is_study}
+
+    def _plan(self, subject: Subject) -> dict[str, str | Path]:
+        """Find a subject's network, and return the names of its outputs."""
+        runner, settings = self.runner, self.runner.settings
+        model, network = subjects_model(subject.files, settings), self.network
+        has_network = model.fit_method in NETWORK_METHODS
+        if runner.is_study and has_network and not (network or self.separate_networks):
+            acquisition = chosen_volumes(subject.files, settings)
+            # Unless a method is asked for, a study keeps the one that it began with.
+            others = () if "fit_method" in settings.options else NETWORK_METHODS
+            paths = [
+                runner.out_dir / network_name(acquisition, model, settings, method)
+                for method in (model.fit_method, *others)
+            ]
+            network = next(filter(self._is_trained, paths), paths[0])
+        if network and self._is_trained(network):
+            model.load_network(network)
+        if self.save_network and model.fit_method not in NETWORK_METHODS:
+            raise ValueError(
+                f"--save_network needs a network, and {model.fit_method} trains none."
+            )
+        names: dict[str, str | Path] = {}
+        names |= map_names(model, self.save_metrics, self.names, settings.predict_b)
+        if self.report:
+            names |= {"out_picture": "maps.png", "out_report": "report.html"}
+        if self.table and not runner.is_study:
+            names["out_table"] = self.table
+        if self.save_network and not runner.is_study:
+            names["out_network"] = self.save_network.absolute()
+        if network:
+            self._groups[network].append(subject.name)
+        return names
+
+    def _is_trained(self, network: Path) -> bool:
+        return network == self.network or (
+            bool(self.runner.resume) and network.exists()
+        )
+
+    def _check_study(self) -> None:
+        runner = self.runner
+        if self.save_network and len(self._groups) > 1:
+            raise ValueError(
+                f"--save_network saves one network, but the subjects have "
+                f"{len(self._groups)} sets of b-values. Leave it out: every network is "
+                "kept in --out_dir."
+            )
+        runner.check(path for path in self._groups if not self._is_trained(path))
+        if runner.force or not (runner.resume and runner.is_study):
+            return
+        try:
+            earlier = read_sidecar(runner.out_dir / "study.json").get("subjects", [])
+        except (ValueError, OSError):
+            return
+        present = {subject.name for subject in runner.subjects}
+        finished = [
+            name for name in earlier if (runner.out_dir / name / SIDECAR).exists()
+        ]
+        if dropped := [name for name in finished if name not in present]:
+            others = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
+            raise ValueError(
+                f"{runner.out_dir}: the pattern misses the finished subject "
+                f"{dropped[0]}{others}, which the table and index would lose. Give "
+                "the whole study's pattern, as finished subjects are not fitted "
+                "again, or move the unwanted subjects' folders out of --out_dir."
+            )
+
+    def _train(self, cache: Path) -> None:
+        runner, jobs = self.runner, self.runner.jobs
+        for path, members in self._groups.items():
+            if not self._is_trained(path):
+                train_group(
+                    runner, path, [name for name in members if name in jobs], cache
+                )
+            if not (members := [name for name in members if name in jobs]):
+                continue
+            file = {"network": path.absolute()}
+            checksum = describe_files(file)
+            for name in members:
+                job = jobs[name]
+                jobs[name] = replace(
+                    job, files=job.files | file, checksums=job.checksums | checksum
+                )
+            if self.save_network and runner.is_study:
+                with whole_outputs({"copy": self.save_network}) as partial:
+                    shutil.copyfile(path, partial["copy"])
+
+    def _fit(self, cache: Path) -> None:
+        runner, jobs = self.runner, {}
+        for name, job in runner.jobs.items():
+            if not (runner.resume and is_finished(job)):
+                noise = noise_cache(job, cache)["out_noise"]
+                cached = {"noise": noise} if noise.exists() else {}
+                jobs[name] = replace(job, files=job.files | cached)
+        if runner.is_study or not jobs:
+            kept = len(runner.jobs) - len(jobs)
+            logger.info("Subjects to fit: %d; up to date: %d.", len(jobs), kept)
+        runner.process(fit_subject, jobs)
+
+    def _summarise(self, summaries: Mapping[str, Path]) -> None:
+        runner, folder = self.runner, self.runner.out_dir
+        sidecars = [job.outputs["out_sidecar"] for job in runner.jobs.values()]
+        with whole_outputs(summaries) as partial:
+            if "out_table" in partial:
+                write_regions(partial["out_table"], map(read_sidecar, sidecars))
+            if "out_index" in partial:
+                subjects = (
+                    (x.parent.relative_to(folder), read_sidecar(x)) for x in sidecars
+                )
+                write_index(partial["out_index"], subjects, runner.failed)
+            record = {
+                "subjects": list(runner.jobs),
+                "failed": sorted(runner.failed),
+                "settings": runner.settings.describe(),
+                "networks": {path.name: group for path, group in self._groups.items()},
+                "outputs": {
+                    key: {"file": relative_name(path, folder)}
+                    for key, path in summaries.items()
+                    if key != "out_sidecar"
+                },
+            }
+            write_sidecar(partial["out_sidecar"], record)

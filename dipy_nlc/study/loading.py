@@ -1,0 +1,113 @@
+"""From a subject's files to a checked scan, with its noise and its mask."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from dipy.core.gradients import GradientTable
+from numpy.typing import NDArray
+
+from dipy_nlc.io.acquisition import read_acquisition
+from dipy_nlc.io.images import check_same_grid, load_image, load_labels, load_mask
+from dipy_nlc.io.noise_files import describe_noise, load_level, load_noise
+from dipy_nlc.io.paths import naming
+from dipy_nlc.noise.body import body_mask
+from dipy_nlc.noise.estimate import estimate_noise
+from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.arrays import Mask
+from dipy_nlc.scan.checks import check_series
+from dipy_nlc.scan.gradients import as_gradient_table
+from dipy_nlc.scan.scan import Scan
+from dipy_nlc.study.messages import logger
+from dipy_nlc.study.runner import Job
+from dipy_nlc.study.settings import Settings
+
+
+def chosen_volumes(files: Mapping[str, Path], settings: Settings) -> Acquisition:
+    """Return the acquisition of the volumes that are used, without reading a voxel."""
+    return read_acquisition(files, settings.exclude_volumes, settings.b_range)
+
+
+def load_subject(
+    job: Job,
+) -> tuple[Scan, NoiseEstimate, Mask, NDArray[np.int32] | None]:
+    """Return a subject's chosen volumes, their noise, its mask and any labels.
+
+    Without a mask file, the mask is the body and every labelled region.
+    """
+    files = job.files
+    acquisition = chosen_volumes(files, job.settings)
+    scan = replace(load_image(files["dwi"]), acquisition=acquisition)
+    if len(acquisition) < scan.data.shape[3]:
+        scan = replace(
+            scan, data=scan.data.take(np.asarray(acquisition.numbers), axis=3)
+        )
+    mask = load_mask(files["mask"], scan) if "mask" in files else None
+    labels = load_labels(files["labels"], scan) if "labels" in files else None
+    gtab = None
+    if "bval" in files:
+        gtab = as_gradient_table(acquisition)
+        with naming(scan.path):
+            # The user counts the file's volumes, the excluded ones too.
+            check_series(scan.data, gtab, numbers=acquisition.numbers)
+    if "noise" in files:
+        noise, notes = load_noise(files["noise"], scan, acquisition.bvals)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+    else:
+        noise = _estimate_noise(scan, gtab, job)
+    if mask is None:
+        mask = body_mask(scan.data, acquisition.bvals, noise)
+        if labels is not None:
+            mask = mask | (labels > 0)
+        if not mask.any():
+            raise ValueError(
+                f"{scan.path}: no voxel stands out from the noise; give a mask."
+            )
+    figures = describe_noise(noise, mask)
+    level = "sigma is unknown"
+    if not np.isnan(noise.base_sigma).all():
+        level = f"sigma {figures['sigma']:.4g} and N {figures['n_coils']:.3g}"
+    logger.info(
+        "%s: %d volumes, %d voxels; %s (source: %s).",
+        *(scan.path, len(acquisition), mask.sum(), level, noise.source),
+    )
+    return scan, noise, mask, labels
+
+
+def describe_volumes(scan: Scan) -> dict[str, Any]:
+    """Return what every sidecar says of a scan's volumes."""
+    bvals = scan.acquisition.bvals
+    return {
+        "bvals": bvals if bvals.any() else None,
+        "volumes": scan.acquisition.numbers,
+    }
+
+
+def _estimate_noise(scan: Scan, gtab: GradientTable | None, job: Job) -> NoiseEstimate:
+    files = job.files
+    given: dict[str, Any] = dict(job.settings.levels)
+    for name in ("sigma", "n_coils"):
+        if name in files:
+            given[name] = load_level(files[name], name, scan)
+    if "noise_mask" in files:
+        given["noise_mask"] = load_mask(files["noise_mask"], scan)
+    if "noise_scan" in files:
+        noise_scan = load_image(files["noise_scan"])
+        if noise_scan.data.shape[:3] == scan.data.shape[:3]:
+            check_same_grid(noise_scan, scan)
+        given["noise_scan"] = noise_scan.data.reshape(*noise_scan.data.shape[:3], -1)
+    sources = [files[role] for role in ("dwi", *given) if role in files]
+    with naming(" with ".join(map(str, sources))):
+        noise = estimate_noise(scan.data, gtab, **given)
+    # Maps are stored as float32, and a stored estimate must give the same fit.
+    maps: dict[str, Any] = {
+        name: np.asarray(getattr(noise, name), np.float32)
+        for name in ("base_sigma", "base_n_coils")
+        if np.ndim(getattr(noise, name))
+    }
+    return replace(noise, **maps)

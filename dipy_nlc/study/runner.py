@@ -1,0 +1,190 @@
+"""The one way to run a task, on one scan or on a thousand."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dipy_nlc.io.outputs import check_outputs, retire_outputs, set_aside
+from dipy_nlc.io.subjects import Subject
+from dipy_nlc.study.messages import (
+    USER_ERRORS,
+    collected_warnings,
+    logger,
+    one_line,
+    wants_progress,
+)
+from dipy_nlc.study.settings import Settings, describe_files
+from dipy_nlc.study.workers import RunJobs, Task, check_workers, open_workers
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker needs for one subject.
+
+    Attributes
+    ----------
+    name : str
+        The subject's name in tables and reports.
+    files, outputs : dict of str to Path
+        Its inputs by role, and its outputs by key, with the sidecar last.
+    checksums : dict
+        The inputs as `describe_files` found them before the work began.
+    """
+
+    name: str
+    files: dict[str, Path]
+    outputs: dict[str, Path]
+    checksums: dict[str, dict[str, str]]
+    settings: Settings
+    progress: bool
+
+
+@dataclass
+class Runner:
+    """The subjects of one command, and how far each has come.
+
+    A single scan runs here, on all cores, and its error is raised. In a study, a broken
+    subject is named and the others go on.
+
+    Attributes
+    ----------
+    subjects : sequence of Subject
+    settings : Settings
+    out_dir : Path
+    is_study : bool
+        Whether the scans were given by wildcard.
+    force, resume, n_jobs, scheduler
+        The commands' options; ``resume`` is None for a command that has none.
+    jobs, failed : dict
+        By subject, the jobs that are still going, and why each of the others failed.
+    """
+
+    subjects: Sequence[Subject]
+    settings: Settings
+    out_dir: Path
+    is_study: bool
+    force: bool
+    resume: bool | None = None
+    n_jobs: int = 1
+    scheduler: str | None = None
+    jobs: dict[str, Job] = field(default_factory=dict)
+    failed: dict[str, str] = field(default_factory=dict)
+    inputs: set[Path] = field(default_factory=set)
+    _outputs: dict[str, dict[str, Path]] = field(default_factory=dict)
+    _run_jobs: RunJobs | None = None
+
+    def __post_init__(self) -> None:
+        check_workers(self.n_jobs, self.scheduler)
+        if self.scheduler and not self.is_study:
+            raise ValueError("--scheduler is for studies; give the scans by wildcard.")
+        if self.is_study:  # workers on a cluster have another working directory
+            self.out_dir = self.out_dir.absolute()
+        self.inputs |= {path for s in self.subjects for path in s.files.values()}
+
+    def enrol(
+        self,
+        names: Mapping[str, str | Path],
+        further_names: Callable[[Subject], Mapping[str, str | Path]] | None = None,
+        shared: Iterable[Path] = (),
+    ) -> None:
+        """Make the jobs, and check all that can be checked without reading a voxel.
+
+        Each subject has the outputs ``names`` and, before them, its ``further_names``,
+        which may raise ValueError. ``shared`` are the outputs of the whole run.
+        """
+        errors: dict[str, Exception] = {}
+        for subject in self.subjects:
+            name, folder = subject.name, self.out_dir / subject.folder
+            own = self._outputs[name] = {key: folder / x for key, x in names.items()}
+            try:
+                if subject.problem:
+                    raise ValueError(subject.problem)
+                with collected_warnings():  # the job will give them again
+                    further = further_names(subject) if further_names else {}
+                checksums = describe_files(subject.files)
+            except USER_ERRORS as error:
+                errors[name] = error
+                continue
+            own = self._outputs[name] = {
+                k: folder / x for k, x in further.items()
+            } | own
+            files = {
+                k: x.absolute() if self.is_study else x
+                for k, x in subject.files.items()
+            }
+            progress = wants_progress() and not self.is_study
+            self.jobs[name] = Job(name, files, own, checksums, self.settings, progress)
+        if not self.jobs:  # the fault is likely the command's, so nothing is touched
+            raise next(iter(errors.values()))
+        self.check(
+            [*(x for own in self._outputs.values() for x in own.values()), *shared]
+        )
+        for subject in self.subjects:
+            if subject.name in errors:
+                self.fail(subject.name, one_line(errors[subject.name]))
+            elif self.is_study:
+                files = subject.files
+                logger.info("%s: %s", subject.name, ", ".join(map(str, files.values())))
+
+    def check(self, outputs: Iterable[Path]) -> None:
+        """Raise ValueError unless these files can be written without harm."""
+        resumable = self.is_study and self.resume is not None
+        force = self.force or bool(self.resume)
+        check_outputs(outputs, inputs=self.inputs, force=force, resumable=resumable)
+
+    def fail(self, name: str, reason: str) -> None:
+        """Log why a subject failed, and take its job out of the run."""
+        logger.error("%s failed: %s", name, reason)
+        self.failed[name] = reason
+        self.jobs.pop(name, None)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Keep the workers open; in the end, raise ValueError if any subject failed."""
+        with open_workers(self.n_jobs if self.is_study else 1, self.scheduler) as run:
+            self._run_jobs = run if self.is_study else None
+            yield
+        for name in self.failed:
+            *others, sidecar = self._outputs[name].values()
+            for note in retire_outputs(sidecar, keep=self.inputs):
+                logger.warning(note)
+            set_aside([*others, sidecar], sidecar.parent)
+        if self.failed:
+            names, total = sorted(self.failed), len(self.subjects)
+            listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
+            raise ValueError(f"{len(names)} of {total} subjects failed: {listed}.")
+        logger.info("The results are in %s.", self.out_dir.absolute())
+
+    def each(
+        self, task: Task, arguments: Mapping[str, Any]
+    ) -> Iterator[tuple[str, Any]]:
+        """Yield each subject's result in any order, and fail those that have none."""
+        if self._run_jobs is None:
+            yield from ((name, task(argument)) for name, argument in arguments.items())
+            return
+        for name, outcome in self._run_jobs(task, arguments):
+            if outcome.error:
+                self.fail(name, outcome.error)
+            else:
+                yield name, outcome.value
+
+    def process(
+        self, task: Callable[[Job], list[str]], jobs: Mapping[str, Job]
+    ) -> None:
+        """Run a task that writes a subject's outputs, and log its warnings."""
+        for count, (name, notes) in enumerate(self.each(task, jobs), start=1):
+            for note in notes:
+                logger.warning(f"{name}: {note}" if self.is_study else note)
+            if self.is_study:
+                logger.info("%s is done (%d of %d).", name, count, len(jobs))
+
+    def run(
+        self, task: Callable[[Job], list[str]], names: Mapping[str, str]
+    ) -> dict[str, Path]:
+        """Process every subject, and return the last one's outputs."""
+        self.enrol(names)
+        with self.working():
+            self.process(task, dict(self.jobs))
+        return self._outputs[self.subjects[-1].name]

@@ -1,0 +1,99 @@
+"""The options that decide a subject's results, other than its files."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import dipy_nlc
+from dipy_nlc.io.paths import existing_file
+from dipy_nlc.io.sidecars import plain
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.gradients import as_gradient_table
+from dipy_nlc.study.messages import check_choice, describe_failure
+
+MODELS = {
+    "ivim": "NLCIVIMModel",
+    "adc": "NLCADCModel",
+    "dti": "NLCTensorModel",
+    "kurtosis": "NLCKurtosisModel",
+    "stretched": "NLCStretchedModel",
+    "triexponential": "NLCTriexponentialModel",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The commands' options of the same names, which all subjects share.
+
+    Attributes
+    ----------
+    levels : dict of str to float
+        "sigma" and "n_coils", where they were given as numbers.
+    model : str
+        A key of ``MODELS``, or "file.py:name".
+    options : dict
+        Keyword arguments of the model.
+    """
+
+    levels: dict[str, float] = field(default_factory=dict)
+    exclude_volumes: tuple[int, ...] = ()
+    b_range: tuple[float, ...] | None = None
+    model: str = "ivim"
+    options: dict[str, Any] = field(default_factory=dict)
+    predict_b: tuple[float, ...] = ()
+    nifti_tensor: bool = False
+    label_names: dict[int, str] = field(default_factory=dict)
+
+    def build_model(self, acquisition: Acquisition, *, progress: bool = False) -> Any:
+        """Return the model for one acquisition."""
+        file, _, name = self.model.rpartition(":")
+        if file:
+            kind = _users_model(existing_file(file), name)
+        else:
+            check_choice("model", name, [*MODELS, "file.py:name"])
+            kind = getattr(dipy_nlc, MODELS[name])
+        gtab = as_gradient_table(acquisition)
+        return kind(gtab, progress=progress, **self.options)
+
+    def describe(self) -> dict[str, Any]:
+        """Return the settings as one flat record, without folders or the device."""
+        record = asdict(self)
+        record |= record.pop("levels") | record.pop("options")
+        record.pop("device", None)
+        file, _, name = self.model.rpartition(":")
+        if file:
+            record["model"] = f"{Path(file).name}:{name}"
+            record["model_sha256"] = checksum(Path(file))
+        return plain(record)
+
+
+def checksum(path: Path) -> str:
+    """Return the SHA-256 of a file."""
+    with existing_file(path).open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def describe_files(files: Mapping[str, Path]) -> dict[str, dict[str, str]]:
+    """Return each file's name and checksum; folders may name patients, so are left."""
+    return {
+        role: {"file": path.name, "sha256": checksum(path)}
+        for role, path in files.items()
+    }
+
+
+def _users_model(path: Path, name: str) -> Any:
+    """Run a Python file, and return what builds the model of that name in it."""
+    names: dict[str, Any] = {"__file__": str(path)}
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), names)
+    except Exception as error:
+        raise ValueError(f"{path}: {describe_failure(error)}") from error
+    found = names.get(name)
+    if isinstance(found, dipy_nlc.SignalModel):
+        return partial(dipy_nlc.NLCModel, signal_model=found)
+    if isinstance(found, type) and issubclass(found, dipy_nlc.NLCModel):
+        return found
+    raise ValueError(f"{path}: has no SignalModel or NLCModel class named {name!r}.")
