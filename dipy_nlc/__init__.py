@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     )
     from dipy_nlc.reconst.status import Status
     from dipy_nlc.reconst.tensor import NLCTensorModel
+    from dipy_nlc.reconst.verdict import MisfitWarning
     from dipy_nlc.report.maps import plot_fit
     from dipy_nlc.scan.gradients import trace_gradient_table
 
@@ -30,6 +31,7 @@ __version__ = version("dipy_nlc")
 
 __all__ = [
     "HiddenFloorWarning",
+    "MisfitWarning",
     "NLCADCModel",
     "NLCIVIMModel",
     "NLCKurtosisModel",
@@ -55,6 +57,7 @@ __all__ = [
 # Names load on first use, so that a command's --help does not wait for PyTorch.
 _MODULE_OF = {
     "HiddenFloorWarning": "noise.estimate",
+    "MisfitWarning": "reconst.verdict",
     "NLCADCModel": "reconst.adc",
     "NLCIVIMModel": "reconst.ivim",
     "NLCKurtosisModel": "reconst.nongaussian",

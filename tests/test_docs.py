@@ -18,6 +18,9 @@ def examples(language):
     return {name: "".join(blocks) for name, blocks in found.items() if blocks}
 
 
+@pytest.mark.filterwarnings(
+    "ignore:The (mono-exponential|gamma) model does not describe"
+)
 @pytest.mark.parametrize("page", examples("python"))
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

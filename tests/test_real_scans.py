@@ -9,6 +9,7 @@ import pytest
 from dipy_nlc import (
     NLCADCModel,
     NLCIVIMModel,
+    Status,
     correct_noise_floor,
     estimate_noise,
     trace_gradient_table,
@@ -58,6 +59,7 @@ def test_bottle_is_not_misled_by_its_floor(load):
     assert fit.adc[water].mean() == pytest.approx(2.14e-3, rel=0.03)
 
 
+@pytest.mark.filterwarnings("ignore::dipy_nlc.MisfitWarning")
 def test_the_floor_under_a_prostate(load):
     data, bvals, _ = load.series("prostate/dwi", None)
     gtab = trace_gradient_table(bvals)
@@ -103,3 +105,21 @@ def test_air_beside_a_ghost(load, gtab):
 
 def test_a_sidecar_that_says_sum_of_squares_is_not_believed(load):
     assert estimate_noise(load("sos_repeats/brain_b0_sidecar_says_sos")).n_coils < 1.6
+
+
+def test_the_prostate_has_kurtosis_and_says_so_without(load):
+    data, bvals, _ = load.series("prostate/dwi", None)
+    gtab = trace_gradient_table(bvals)
+    noise = estimate_noise(data, gtab)
+    expected = {"tumor": (1.18, 0.28), "bph": (2.09, 0.14), "pz": (2.18, 0.15)}
+    regions = [load(f"prostate/{x}_roi").reshape(data.shape[:3]) > 0 for x in expected]
+    gland = np.any(regions, axis=0)
+    fit = NLCIVIMModel(gtab).fit(data, gland, noise=noise)
+    for region, (D, f) in zip(regions, expected.values(), strict=True):
+        assert 1000 * fit.D[region].mean() == pytest.approx(D, rel=0.15)
+        assert fit.perfusion_fraction[region].mean() == pytest.approx(f, abs=0.07)
+    with pytest.warns(UserWarning, match="high b-values"):
+        plain = NLCIVIMModel(gtab, kurtosis=False, fit_method="mle").fit(
+            data, gland, noise=noise
+        )
+    assert np.mean(plain.status[gland] & Status.OUTLIER > 0) < 0.05

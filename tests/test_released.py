@@ -27,6 +27,7 @@ def read(path):
 
 
 @pytest.mark.filterwarnings("ignore:The given sigma")
+@pytest.mark.filterwarnings("ignore::dipy_nlc.MisfitWarning")
 @pytest.mark.parametrize(
     ("name", "kind", "method"),
     [

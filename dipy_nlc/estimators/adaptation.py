@@ -1,6 +1,5 @@
 """Fitting the prior to one scan, on draws that are made once."""
 
-import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,7 +20,6 @@ from dipy_nlc.models.equation import decay
 
 # From the network's Gaussian and from the Laplace one.
 _DRAWS = (12, 4)
-_STRAY_DRAWS = (16, 48)
 _POINT_SETS = 4093
 _STEPS = 25
 _STIFFNESS = 4.0  # against leaving the trained values, per unit squared
@@ -44,12 +42,6 @@ class DrawnVoxels:
     free: Tensor
     brightness: Tensor
     log_weights: Tensor
-
-    @classmethod
-    def join(cls, parts: list["DrawnVoxels"]) -> "DrawnVoxels":
-        """Return the draws of several batches as one."""
-        rows = [(part.free, part.brightness, part.log_weights) for part in parts]
-        return cls(*(torch.cat(tensors, -1) for tensors in zip(*rows, strict=True)))
 
     def __getitem__(self, index: Tensor | slice) -> "DrawnVoxels":
         tensors = (self.free, self.brightness, self.log_weights)
@@ -80,18 +72,6 @@ def _shares(coefficients: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor]:
     )
     evidence = terms.sum((0, 1))
     return terms.mul_(evidence.reciprocal()), evidence
-
-
-def find_strays(prior: TissuePrior, evidence: DrawnVoxels) -> tuple[Tensor, Tensor]:
-    """Return which voxels the broad prior explains, and their mean values."""
-    coefficients, size = prior.coefficients(prior.table), evidence.free.shape[1]
-    marks, means = [], []
-    for chunk in evidence.chunks(prior):
-        shares, _ = _shares(coefficients, chunk)
-        values = chunk[0][size:-1].view(size, *shares.shape[1:])
-        marks.append(shares[0].sum(0) > 0.5)
-        means.append((values * shares.sum(0)).sum(1)[:, marks[-1]])
-    return torch.cat(marks), torch.cat(means, dim=1)
 
 
 def maximise_evidence(prior: TissuePrior, evidence: list[DrawnVoxels]) -> None:
@@ -133,17 +113,14 @@ def maximise_evidence(prior: TissuePrior, evidence: list[DrawnVoxels]) -> None:
             loss_and_gradient, first, jac=True, method="L-BFGS-B", options=options
         )
     prior.table.copy_(table_at(best.x))
-    prior.favour_the_rare()
 
 
-def _draws(
-    estimator: Estimator, sample: Weighed, index: Tensor, counts: tuple[int, int]
-) -> DrawnVoxels:
+def _draws(estimator: Estimator, sample: Weighed, index: Tensor) -> DrawnVoxels:
     """Return draws at random points, whose errors average out over voxels."""
     generator = torch.Generator().manual_seed(0)
     voxels, proposals = sample.voxels[index], []
     gaussians = estimator.proposals(voxels, sample.fit[index])
-    for q, count in zip(gaussians, counts, strict=True):
+    for q, count in zip(gaussians, _DRAWS, strict=True):
         shape = (count // 2, len(q.mean), _POINT_SETS)
         sets = torch.randn(shape, generator=generator, dtype=torch.float32)
         half = sets.to(index.device)[..., index % _POINT_SETS]
@@ -157,23 +134,12 @@ def adapt(estimator: Estimator, sample: Weighed) -> Estimator:
 
     A prior shared unchanged between scans would shrink their differences.
     """
-    count, prior = len(sample.voxels), copy.deepcopy(estimator.prior)
+    count, prior = len(sample.voxels), estimator.prior
     if prior is None or not prior.learned or count < LEAST_VOXELS_FOR_PRIOR:
         prior = placed_prior(estimator, sample.voxels)
+    prior = prior.extended(estimator.equation)
     if prior.learned:
         size = batch_voxels(estimator.device, len(sample.voxels.signals))
         parts = torch.arange(count, device=estimator.device).split(size)
-        evidence = DrawnVoxels.join(
-            [_draws(estimator, sample, i, _DRAWS) for i in parts]
-        )
-        stray, places = find_strays(prior, evidence)
-        prior.add_components(places, count)
-        # The network knows little of rare tissue, which therefore needs more draws.
-        index = stray.nonzero()[: count // 10, 0]
-        common = torch.ones_like(stray).index_fill(0, index, False)
-        rare = [
-            _draws(estimator, sample, index[start : start + size], _STRAY_DRAWS)
-            for start in range(0, len(index), size)
-        ]
-        maximise_evidence(prior, [evidence[common], *rare])
+        maximise_evidence(prior, [_draws(estimator, sample, part) for part in parts])
     return replace(estimator, prior=prior)

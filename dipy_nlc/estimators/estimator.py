@@ -10,7 +10,7 @@ from dipy_nlc.estimators.gaussian import Gaussian
 from dipy_nlc.estimators.network import Network
 from dipy_nlc.estimators.posterior import posterior
 from dipy_nlc.estimators.prior import TissuePrior
-from dipy_nlc.estimators.scatter import Scatter, Weighed
+from dipy_nlc.estimators.scatter import Scatter, Surroundings, Weighed
 from dipy_nlc.estimators.scoring import (
     BROAD_POSTERIOR,
     LIKELIHOOD,
@@ -28,8 +28,8 @@ Solver = Callable[[Voxels], tuple[Tensor, Tensor | None]]
 class Estimate:
     """Results for a batch, with voxels on the last axis and S0 in the batch's units.
 
-    ``marks`` holds those of ``Weighed``, then which maps are at a bound, then which
-    are undetermined.
+    ``marks`` holds those of ``Weighed``, then which voxels are unlike the scan, which
+    maps are at a bound, and which are undetermined.
     """
 
     params: Tensor
@@ -37,7 +37,9 @@ class Estimate:
     marks: Tensor
     residual: Tensor
     log_likelihood: Tensor
-    standardised_residuals: Tensor  # along the ways in which a signal can change
+
+    def __getitem__(self, index: Tensor) -> "Estimate":
+        return Estimate(*(tensor[..., index] for tensor in vars(self).values()))
 
     @classmethod
     def at(
@@ -47,28 +49,28 @@ class Estimate:
         marks: Tensor,
         params: Tensor,
         std: Tensor | None = None,
-        signal: Tensor | None = None,
+        *,
+        is_posterior: bool = False,
     ) -> "Estimate":
-        """Judge these parameters against their voxels."""
+        """Judge these parameters against their voxels; missing ``marks`` are false."""
         data_std, predicted = (
             fisher_std(equation, voxels, params),
             equation.signal(params),
         )
-        expected, variance = voxels.moments(predicted)
-        residuals = voxels.signals - expected
-        left = (
-            residuals if signal is None else voxels.signals - voxels.moments(signal)[0]
+        residuals = voxels.signals - voxels.moments(predicted)[0]
+        marks = torch.cat([marks, marks.new_zeros(4 - len(marks), len(voxels))])
+        clarity = voxels.information(predicted) * predicted**2
+        at_bound = equation.at_bound(
+            params, (std, data_std) if is_posterior and std is not None else ()
         )
-        _, jacobian = equation.linearise(equation.constrain(equation.centre))
-        changes = torch.linalg.qr(jacobian[..., 0].T).Q.T
-        own = [equation.at_bound(params), equation.undetermined(params, data_std)]
         return cls(
             params,
             data_std if std is None else std * (data_std > 0),  # exactly 0 if fixed
-            torch.cat([marks, *own]),
+            torch.cat(
+                [marks, at_bound, equation.undetermined(params, data_std, clarity)]
+            ),
             (residuals**2).mean(0).sqrt(),
             voxels.log_likelihood(predicted),
-            changes @ (left * (voxels.weights / variance).sqrt()),
         )
 
 
@@ -81,7 +83,8 @@ class Estimator:
     equation : SignalEquation
         What to fit.
     network : Network, optional
-        Gives starting values or, with a prior, a first guess at the posterior.
+        Gives starting values or, with a prior, a first guess at the posterior. It
+        knows nothing of directions, so that scans with different ones can share it.
     prior : TissuePrior, optional
         With one, the result is the posterior's mean.
     scatter : Scatter, optional
@@ -107,40 +110,47 @@ class Estimator:
         grid = equation.guess(voxels.without_floor())
         if self.network is None or self.prior is not None:
             return grid
-        starts = torch.stack([self.network.output(voxels).clamp(-6, 6), grid])
+        own = self.network.output(voxels).clamp(-6, 6)
+        starts = torch.stack([torch.cat([own, grid[len(own) :]]), grid])
         losses = voxels.loss(equation.signal(equation.constrain(starts)))
         return torch.where(losses[0] <= losses[1], starts[0], starts[1])
 
     @torch.no_grad()
-    def weigh(self, voxels: Voxels) -> Weighed:
+    def weigh(self, voxels: Voxels, around: Surroundings | None = None) -> Weighed:
         """Find each voxel's optimum, and allow for its scatter."""
         objective = LIKELIHOOD if self.prior is None else BROAD_POSTERIOR
         optimum = optimise(self.equation, voxels, self.start(voxels), objective)
         plain = Weighed.plainly(voxels, *optimum)
         if self.scatter is None:
             return plain
-        return self.scatter.weigh(self.equation, plain, objective)
+        return self.scatter.weigh(self.equation, plain, around, objective)
 
     def proposals(self, voxels: Voxels, laplace: Gaussian) -> tuple[Gaussian, Gaussian]:
         """Return the network's Gaussian, widened to cover the tails, and the other."""
         assert self.network is not None
-        return self.network.gaussian(self.network.inputs(voxels)).widened(1.15), laplace
+        own = self.network.gaussian(self.network.inputs(voxels)).widened(1.15)
+        return own.completed(laplace), laplace
 
     def raw_output(self, voxels: Voxels) -> tuple[Tensor, None]:
         """Return the network's own parameters; this can serve as a solver."""
         assert self.network is not None
         return self.equation.constrain(self.network.output(voxels)), None
 
-    def estimate(self, voxels: Voxels, tissue: Tensor) -> Estimate:
+    def estimate(
+        self, voxels: Voxels, around: Surroundings, tissue: Tensor
+    ) -> Estimate:
         """Return the results for a batch, in which ``tissue`` marks what is not air."""
-        equation = self.equation
+        equation, prior = self.equation, self.prior
         if self.solver is not None:
-            unmarked = tissue.new_zeros(3, len(voxels))
-            return Estimate.at(equation, voxels, unmarked, *self.solver(voxels))
-        weighed = self.weigh(voxels)
-        if self.prior is None:
-            found = [equation.constrain(weighed.fit.mean)]
-        else:
-            proposals = self.proposals(weighed.voxels, weighed.fit)
-            found = posterior(equation, weighed.voxels, self.prior, proposals, tissue)
-        return Estimate.at(equation, weighed.voxels, weighed.marks, *found)
+            return Estimate.at(equation, voxels, tissue[None][:0], *self.solver(voxels))
+        weighed = self.weigh(voxels, around)
+        voxels, marks = weighed.voxels, weighed.marks
+        if prior is None:
+            return Estimate.at(
+                equation, voxels, marks, equation.constrain(weighed.fit.mean)
+            )
+        proposals = self.proposals(voxels, weighed.fit)
+        found = posterior(
+            equation, voxels, prior, proposals, tissue, unguided=not prior.learned
+        )
+        return Estimate.at(equation, voxels, marks, *found, is_posterior=True)

@@ -20,9 +20,14 @@ def gram(jacobian: Tensor, weights: Tensor) -> Tensor:
 
 
 def diagonal(values: Tensor) -> Tensor:
-    """Return (size, voxels) as diagonal matrices, of shape (size, size, voxels)."""
+    """Return (size, ...) as diagonal matrices, of shape (size, size, ...)."""
     identity = torch.eye(len(values), device=values.device, dtype=values.dtype)
-    return identity[..., None] * values
+    return identity.view(*identity.shape, *[1] * (values.ndim - 1)) * values
+
+
+def times(matrix: Tensor, vector: Tensor) -> Tensor:
+    """Return the products of (size, size, ...) with (size, ...)."""
+    return (matrix * vector).sum(1)
 
 
 def cholesky(matrix: Tensor) -> Tensor:
@@ -58,6 +63,13 @@ class Gaussian:
         """Return the Gaussians with their standard deviations times ``ratio``."""
         return Gaussian(self.mean, self.factor / ratio)
 
+    def completed(self, other: "Gaussian") -> "Gaussian":
+        """Return the Gaussians with those dimensions of ``other`` that they lack."""
+        size = len(self.mean)
+        factor = other.factor.clone()
+        factor[:size, :size], factor[size:, :size] = self.factor, 0
+        return Gaussian(torch.cat([self.mean, other.mean[size:]]), factor)
+
     def offsets(self, normal: Tensor) -> Tensor:
         """Turn standard normal (..., size, voxels) into offsets from the mean."""
         size = len(self.mean)
@@ -76,6 +88,11 @@ class Gaussian:
         return self.offsets(
             torch.eye(len(mean), device=mean.device, dtype=mean.dtype)[..., None]
         )
+
+    def covariance(self) -> Tensor:
+        """Return the covariances, of shape (size, size, voxels)."""
+        axes = self.axes()
+        return (axes[:, :, None] * axes[:, None]).sum(0)
 
     def times_covariance(self, vector: Tensor) -> Tensor:
         """Return the covariance times ``vector``, of shape (size, voxels)."""

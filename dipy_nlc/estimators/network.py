@@ -1,6 +1,7 @@
 """The multilayer perceptron that maps a voxel's signals to its parameters."""
 
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -14,6 +15,30 @@ from dipy_nlc.estimators.voxels import Voxels
 _HIDDEN = (64, 64, 64)
 _OTHER_FEATURES = 4
 _LEAST_SPREAD = 0.02
+
+
+def perceptron(
+    sizes: Sequence[int], seed: int, last_scale: float
+) -> tuple[nn.ParameterList, nn.ParameterList]:
+    """Return the first weights and biases of layers, without the global generator."""
+    generator = torch.Generator().manual_seed(seed)
+    weights = [
+        torch.empty(b, a, dtype=torch.float32).normal_(0, a**-0.5, generator=generator)
+        for a, b in pairwise(sizes)
+    ]
+    weights[-1] *= last_scale
+    biases = [weight.new_zeros(len(weight), 1) for weight in weights]
+    return nn.ParameterList(weights), nn.ParameterList(biases)
+
+
+def run_perceptron(weights: nn.Module, biases: nn.Module, values: Tensor) -> Tensor:
+    """Return the (outputs, voxels) of SiLU layers and a last, linear one."""
+    *hidden, (weight, bias) = zip(
+        weights.parameters(), biases.parameters(), strict=True
+    )
+    for hidden_weight, hidden_bias in hidden:
+        values = nn.functional.silu(torch.addmm(hidden_bias, hidden_weight, values))
+    return torch.addmm(bias, weight, values)
 
 
 class Network(nn.Module):
@@ -41,7 +66,6 @@ class Network(nn.Module):
         self, groups: NDArray[np.intp], centre: Tensor, *, spread: bool, seed: int
     ) -> None:
         super().__init__()
-        generator = torch.Generator().manual_seed(seed)
         members = torch.tensor(
             np.unique(groups)[:, None] == groups, dtype=torch.float32
         )
@@ -54,16 +78,8 @@ class Network(nn.Module):
         self.register_buffer("_placement", torch.tensor(placement), persistent=False)
         self.register_buffer("input_mean", members.new_zeros(inputs, 1))
         self.register_buffer("input_std", members.new_ones(inputs, 1))
-        shapes = [(b, a) for a, b in pairwise((inputs, *_HIDDEN, outputs))]
-        weights = [
-            members.new_empty(shape).normal_(0, shape[1] ** -0.5, generator=generator)
-            for shape in shapes
-        ]
-        biases = [members.new_zeros(shape[0], 1) for shape in shapes]
-        weights[-1] *= 0.1
-        biases[-1][:size] = centre.cpu()
-        self.weights = nn.ParameterList(weights)
-        self.biases = nn.ParameterList(biases)
+        self.weights, self.biases = perceptron((inputs, *_HIDDEN, outputs), seed, 0.1)
+        self.biases[-1].data[:size] = centre.cpu()
 
     def inputs(self, voxels: Voxels) -> Tensor:
         """Return the signals, their noise at low and high b, floor and brightness."""
@@ -89,12 +105,7 @@ class Network(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return the (outputs, voxels) of the last layer."""
-        layers = zip(self.weights.parameters(), self.biases.parameters(), strict=True)
-        *hidden, (weight, bias) = layers
-        values = inputs
-        for hidden_weight, hidden_bias in hidden:
-            values = nn.functional.silu(torch.addmm(hidden_bias, hidden_weight, values))
-        return torch.addmm(bias, weight, values)
+        return run_perceptron(self.weights, self.biases, inputs)
 
     def output(self, voxels: Voxels) -> Tensor:
         """Return the voxels' unconstrained parameters."""

@@ -3,25 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
-from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.likelihood.chunks import chunk_elements
 from dipy_nlc.models.equation import SignalEquation
 
-# Draws from the network's Gaussian and from the Laplace one at the broad optimum. The
-# second is right where the network is not: at high SNR, and in rare tissue.
-# The counts are per parameter.
-_FIRST_DRAWS = (6, 2)
+# Draws for each parameter, from the best guess at the posterior and from each other.
+_FIRST_DRAWS = (6, 2, 2)
 _SECOND_DRAWS = (12, 12)
 _ELEMENTS_PER_VOXEL = 32
 _ENOUGH_DRAWS = 6.0  # effective
 
 Proposal = tuple[Gaussian, Tensor]  # with standard normal (draws, size, voxels or 1)
+
+
+class Prior(Protocol):
+    """A distribution of the unconstrained parameters in each voxel of a batch."""
+
+    def __getitem__(self, index: Tensor | slice) -> "Prior": ...
+
+    def log_prob(self, free: Tensor, brightness: Tensor) -> Tensor:
+        """Return the log-density of (draws, parameters, voxels), less a constant."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,7 @@ def _points(count: int, size: int, device: torch.device) -> Tensor:
 def weighted_draws(
     equation: SignalEquation,
     voxels: Voxels,
-    prior: TissuePrior,
+    prior: Prior,
     proposals: Sequence[Gaussian],
     counts: Sequence[int],
 ) -> tuple[Draws, Tensor]:
@@ -87,14 +94,7 @@ def weighted_draws(
 def _moments(equation: SignalEquation, draws: Draws, weights: Tensor) -> list[Tensor]:
     summaries = equation.summarise(draws.params)
     deviations = summaries - (weights * summaries).sum(0)
-    size = _draws_at_once(weights, len(equation.bvals))
-    parts = zip(draws.params.split(size), weights.split(size), strict=True)
-    signals = [equation.signal(params).mul_(part).sum(0) for params, part in parts]
-    return [
-        (weights * draws.params).sum(0),
-        (weights * deviations**2).sum(0).sqrt(),
-        torch.stack(signals).sum(0),
-    ]
+    return [(weights * draws.params).sum(0), (weights * deviations**2).sum(0).sqrt()]
 
 
 def _matched(free: Tensor, weights: Tensor, guide: Gaussian) -> Gaussian:
@@ -113,20 +113,25 @@ def _matched(free: Tensor, weights: Tensor, guide: Gaussian) -> Gaussian:
 def posterior(
     equation: SignalEquation,
     voxels: Voxels,
-    prior: TissuePrior,
-    proposals: tuple[Gaussian, Gaussian],
+    prior: Prior,
+    proposals: Sequence[Gaussian],
     careful: Tensor,
+    *,
+    unguided: bool = False,
 ) -> list[Tensor]:
-    """Return the parameters' mean, the summaries' std and the mean signal.
+    """Return the parameters' mean, and the summaries' standard deviation.
 
     Parameters
     ----------
     equation, voxels, prior
         What defines the posterior.
-    proposals : tuple of Gaussian
-        The network's Gaussian, and the Laplace one.
+    proposals : sequence of Gaussian
+        The best guess first, and last the Laplace one at the broad optimum, which is
+        right where the others are not: at high SNR, and in rare tissue.
     careful : Tensor of bool, shape (voxels,)
         Which voxels deserve more draws if the first ones fit badly.
+    unguided : bool
+        Whether they all do, as the first proposal was made for another prior.
     """
     size = chunk_elements(careful.device) // _ELEMENTS_PER_VOXEL
     firsts, shaky, guides = [], [], []
@@ -134,12 +139,11 @@ def posterior(
         part = slice(start, start + size)
         own = [proposal[part] for proposal in proposals]
         draws, weights = weighted_draws(
-            equation, voxels[part], prior, own, _FIRST_DRAWS
+            equation, voxels[part], prior[part], own, _FIRST_DRAWS[: len(own)]
         )
         firsts.append(_moments(equation, draws, weights))
         few = (weights * weights).sum((0, 1)) > 1 / _ENOUGH_DRAWS
-        few |= ~prior.learned  # the network may have learned another prior
-        index = (few & careful[part]).nonzero()[:, 0]
+        index = ((few | unguided) & careful[part]).nonzero()[:, 0]
         shaky.append(start + index)
         guides.append((draws.free[..., index], weights[..., index]))
     moments = [torch.cat(parts, -1) for parts in zip(*firsts, strict=True)]
@@ -147,10 +151,12 @@ def posterior(
     indices = torch.cat(shaky)
     for start in range(0, len(indices), size):
         part = slice(start, start + size)
-        index, laplace = indices[part], proposals[1][indices[part]]
+        index, laplace = indices[part], proposals[-1][indices[part]]
         matched = _matched(free[..., part], weights[..., part], laplace)
         wider = (matched.widened(1.2), laplace.widened(1.2))
-        again = weighted_draws(equation, voxels[index], prior, wider, _SECOND_DRAWS)
+        again = weighted_draws(
+            equation, voxels[index], prior[index], wider, _SECOND_DRAWS
+        )
         for moment, better in zip(moments, _moments(equation, *again), strict=True):
             moment[:, index] = better
     return moments

@@ -15,13 +15,9 @@ from dipy_nlc.likelihood.chunks import chunk_elements
 from dipy_nlc.models.equation import SignalEquation, column, decay
 
 _COMPONENTS = 8
-_ADDED_COMPONENTS = 3
-_VOXELS_PER_ADDED = 20
 _BROAD_SHARE = 0.02
-_COMMON_SHARE = 0.1
 # In units of the broad prior's width.
 _FIRST_WIDTH = 0.3
-_UNUSUAL_WIDTH = 1.5
 _LEAST_WIDTH = 0.1
 _LEAST_S0_WIDTH = 0.01
 
@@ -70,6 +66,7 @@ class TissuePrior(nn.Module):
         super().__init__()
         self._size = size = len(equation.centre)
         least = column([_LEAST_S0_WIDTH, *[_LEAST_WIDTH] * (size - 1)]).T
+        least = least.to(equation.centre.device)
         self.register_buffer("_centre", equation.centre, persistent=False)
         self.register_buffer("_width", equation.width, persistent=False)
         self.register_buffer("_least", least, persistent=False)
@@ -91,10 +88,10 @@ class TissuePrior(nn.Module):
         """Return each log-density, the broad one first, as weights of ``features``."""
         mean, variance, log_weight = self.unpack(table)
         constant = log_weight - (variance.log() + mean**2 / variance).sum(1, True) / 2
-        constant = constant + math.log(1 / _BROAD_SHARE - 1)
+        constant = constant + math.log(1 - _BROAD_SHARE)
         learned = torch.cat([-0.5 / variance, mean / variance, constant], dim=1)
         broad = table.new_zeros(1, table.shape[1])
-        broad[:, : self._size] = -0.5
+        broad[:, : self._size], broad[:, -1] = -0.5, math.log(_BROAD_SHARE)
         return torch.cat([broad, learned])
 
     def features(self, free: Tensor, brightness: Tensor) -> Tensor:
@@ -114,21 +111,18 @@ class TissuePrior(nn.Module):
             log_probs.append(decay(terms.sub_(peak)).sum(1).log() + peak[:, 0])
         return torch.cat(log_probs)
 
-    def _clusters(self, values: Tensor, count: int, voxels: int) -> Tensor:
-        """Return table rows for clusters of standardised (parameters, voxels)."""
-        # The data pin S0 down best, so it tells tissues apart best.
-        emphasis = np.r_[3.0, np.ones(self._size - 1)]
-        centres, labels = _k_means(values.T.cpu().numpy() * emphasis, count)
-        shares = (np.bincount(labels, minlength=count) + 1) / voxels
-        widths = np.tile(np.log(_FIRST_WIDTH / emphasis), (count, 1))
-        return values.new_tensor(np.c_[centres / emphasis, widths, np.log(shares)])
-
     @torch.no_grad()
     def place(self, fits: Gaussian, brightness: Tensor) -> None:
         """Start the components at clusters of fits under the broad prior."""
         self.learned.fill_(True)
         values = self.standardise(fits.mean, brightness)
-        self.table.copy_(self._clusters(values, _COMPONENTS, values.shape[1]))
+        # The data pin S0 down best, so it tells tissues apart best.
+        emphasis = np.r_[3.0, np.ones(self._size - 1)]
+        centres, labels = _k_means(values.T.cpu().numpy() * emphasis, _COMPONENTS)
+        shares = (np.bincount(labels, minlength=_COMPONENTS) + 1) / len(labels)
+        widths = np.tile(np.log(_FIRST_WIDTH / emphasis), (_COMPONENTS, 1))
+        table = np.c_[centres / emphasis, widths, np.log(shares)]
+        self.table.copy_(values.new_tensor(table))
         # Clusters of mere noise are slow to dissolve, so keep only the real spread.
         error = ((fits.axes() / self._width) ** 2).sum(0)
         noise = (error * (1 - error)).mean(1)
@@ -137,20 +131,35 @@ class TissuePrior(nn.Module):
             self.table[:, : self._size], real
         )
 
-    def add_components(self, strays: Tensor, voxels: int) -> None:
-        """Give components to standardised ``strays``, which training overlooked."""
-        count = min(_ADDED_COMPONENTS, strays.shape[1] // _VOXELS_PER_ADDED)
-        if count:
-            table = torch.cat([self.table[:, :-1], self.unpack(self.table)[2]], dim=1)
-            self.table.data = torch.cat([table, self._clusters(strays, count, voxels)])
+    def extended(self, equation: SignalEquation) -> "TissuePrior":
+        """Return a copy for an equation that may have further parameters."""
+        prior = TissuePrior(equation)
+        mean, log_width, logit = self.table.detach().split(self._size, dim=1)
+        more = (0, prior._size - self._size)
+        log_width = nn.functional.pad(log_width, more, value=math.log(_FIRST_WIDTH))
+        prior.table.data = torch.cat(
+            [nn.functional.pad(mean, more), log_width, logit], 1
+        )
+        prior.learned.copy_(self.learned)
+        return prior
 
-    def set_aside(self) -> None:
-        """Become broader than the broad prior, for tissue known to be unusual."""
-        self.learned.fill_(False)
-        self._width = self._width * _UNUSUAL_WIDTH
+    def components(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return ``unpack`` of all components, with the broad one last."""
+        mean, variance, log_weight = self.unpack(self.table.detach())
+        log_weight = log_weight + math.log(1 - _BROAD_SHARE)
+        parts = ((mean, 0), (variance, 1), (log_weight, math.log(_BROAD_SHARE)))
+        mean, variance, log_weight = (
+            nn.functional.pad(part, (0, 0, 0, 1), value=last) for part, last in parts
+        )
+        return mean, variance, log_weight
 
-    def favour_the_rare(self) -> None:
-        """Raise small weights, lest noisy voxels of rare tissue pass for common."""
-        log_weight = self.unpack(self.table)[2][:, 0]
-        shortfall = (math.log(_COMMON_SHARE) - log_weight).clamp_min(0)
-        self.table[:, -1] = log_weight + shortfall / 2
+    def is_unusual(self, unconstrained: Tensor, brightness: Tensor) -> Tensor:
+        """Mark the (parameters, voxels) for which the broad component counts tenfold."""
+        terms = (
+            self.coefficients(self.table)
+            @ self.features(unconstrained[None], brightness)[0]
+        )
+        return terms.softmax(0)[0] > 10 * _BROAD_SHARE
+
+    def __getitem__(self, index: Tensor | slice) -> "TissuePrior":
+        return self  # it is the same in every voxel

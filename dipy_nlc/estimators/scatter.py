@@ -3,8 +3,12 @@
 A voxel's samples scatter by a relative amount tau on top of the noise, and any single
 sample may be corrupt. How common each tau and corruption are is learned from the scan;
 each voxel's own residuals then say which applies to it.
+
+What a region shares may be a wrong model or floor, or the differences between
+unlabelled directions. It makes a fit less certain, but favours no sample over another.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -24,6 +28,11 @@ _CORRUPT_SPREAD = 0.5  # of the low-b signal
 _CLEAN_WEIGHT = 0.8
 _REFITS = 3
 _SPARE_FOR_OUTLIERS = 4
+_MOST_SHARED = 3.0  # times the misfit of the region
+_REGION = Objective(prior_weight=0.05, tolerance=1e-2)  # its curve has less noise
+
+Surroundings = Callable[[Tensor], Voxels]
+"""Gives, for some voxels of a batch, the typical decay of the region around each."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,9 @@ class Weighed:
         never = torch.zeros_like(unconverged)
         return cls(voxels, fit, torch.stack([never, never, unconverged]))
 
+    def __getitem__(self, index: Tensor | slice) -> "Weighed":
+        return Weighed(self.voxels[index], self.fit[index], self.marks[:, index])
+
     @classmethod
     def join(cls, batches: list["Weighed"]) -> "Weighed":
         """Return several batches as one."""
@@ -51,6 +63,36 @@ class Weighed:
         mean, factor, marks = (torch.cat(x, -1) for x in zip(*rows, strict=True))
         voxels = Voxels.join([batch.voxels for batch in batches])
         return cls(voxels, Gaussian(mean, factor), marks)
+
+
+def _shared_misfit(equation: SignalEquation, regions: Voxels) -> Tensor:
+    """Return the relative residuals of the regions' decays."""
+    start = equation.guess(regions.without_floor())
+    fit, _ = optimise(equation, regions, start, _REGION)
+    mean, _ = regions.moments(equation.signal(equation.constrain(fit.mean)))
+    return (regions.signals / mean.clamp_min(1e-6) - 1) * regions.weights
+
+
+@dataclass(frozen=True)
+class _Residuals:
+    """Voxels' residuals from their fits, their means and their noise's variance."""
+
+    values: Tensor
+    mean: Tensor
+    noise: Tensor
+    spare: int  # degrees of freedom
+
+    @classmethod
+    def at(cls, equation: SignalEquation, voxels: Voxels, free: Tensor) -> "_Residuals":
+        mean, noise = voxels.moments(equation.signal(equation.constrain(free)))
+        return cls(voxels.signals - mean, mean, noise, len(mean) - len(free))
+
+    def without(self, shared: Tensor) -> "_Residuals":
+        """Take out as much of the regions' relative misfit as each voxel shows."""
+        pattern = shared * self.mean
+        strength = (pattern * self.values).sum(0) / (pattern**2).sum(0)
+        left = self.values - strength.nan_to_num(0).clamp(0, _MOST_SHARED) * pattern
+        return replace(self, values=left)
 
 
 @dataclass(frozen=True)
@@ -72,9 +114,12 @@ class Scatter:
         )
         total = len(voxels) + _USUAL_VOXELS
         for _ in range(2):
-            fit = scatter.weigh(equation, plain, BROAD_POSTERIOR).fit
-            plain = replace(plain, fit=fit)
-            evidence, _, sound = scatter._explain(equation, voxels, fit.mean)
+            plain = replace(
+                plain, fit=scatter.weigh(equation, plain, None, BROAD_POSTERIOR).fit
+            )
+            evidence, _, sound = scatter._explain(
+                _Residuals.at(equation, voxels, plain.fit.mean)
+            )
             likelihood, shares = decay(evidence - evidence.amax(0)), scatter.shares
             for _ in range(100):
                 posterior = likelihood * shares
@@ -83,19 +128,15 @@ class Scatter:
                     posterior.sum(1, keepdim=True) + _USUAL_VOXELS * usual
                 ) / total
             corrupt = (posterior * (1 - sound).mean(1)).sum().item()
-            corruption = (corrupt + _USUAL_VOXELS * _USUAL_CORRUPTION) / total
-            scatter = cls(shares, corruption)
+            scatter = cls(shares, (corrupt + _USUAL_VOXELS * _USUAL_CORRUPTION) / total)
         return scatter
 
-    def _explain(
-        self, equation: SignalEquation, voxels: Voxels, free: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _explain(self, residuals: _Residuals) -> tuple[Tensor, Tensor, Tensor]:
         """Return, for each tau, the log-evidence, the weights and P(not corrupt)."""
-        mean, noise = voxels.moments(equation.signal(equation.constrain(free)))
-        spare = len(mean) - len(free)
+        mean, noise, spare = residuals.mean, residuals.noise, residuals.spare
         # A fit absorbs part of the scatter, and leaves this share in its residuals.
         left = max(spare, 1) / len(mean)
-        error = (voxels.signals - mean) ** 2 / left
+        error = residuals.values**2 / left
         taus = column(_TAUS).to(mean.device)[..., None]
         precision = torch.addcmul(noise, taus**2, mean**2).reciprocal()
         plain = precision.sqrt() * decay(-0.5 * error * precision)
@@ -106,32 +147,52 @@ class Scatter:
         evidence = density.log().sum(1) * max(spare, 0) / len(mean)
         return evidence, noise * precision, plain / density
 
+    def _judge(self, residuals: _Residuals) -> tuple[Tensor, Tensor]:
+        """Return each sample's weight for scatter, and its chance of being sound."""
+        evidence, weights, sound = self._explain(residuals)
+        posterior = (evidence + self.shares.log()).softmax(0)[:, None]
+        return (posterior * weights).sum(0), (posterior * sound).sum(0)
+
     def _weights(
-        self, equation: SignalEquation, voxels: Voxels, free: Tensor
+        self,
+        equation: SignalEquation,
+        voxels: Voxels,
+        free: Tensor,
+        shared: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """Return the weights, and which voxels are scattered or hold a bad sample."""
-        evidence, weights, sound = self._explain(equation, voxels, free)
-        posterior = (evidence + self.shares.log()).softmax(0)[:, None]
-        scattered = (posterior * weights).sum(0).amin(0) < 0.5
-        corrupt = (posterior * sound).sum(0).amin(0) < 0.5
-        return (posterior * weights * sound).sum(0), torch.stack([scattered, corrupt])
+        residuals = _Residuals.at(equation, voxels, free)
+        level: Tensor | float = 1.0
+        weights, sound = self._judge(residuals)
+        if shared is not None:
+            own, explained = self._judge(residuals.without(shared))
+            power = residuals.mean**2
+            level = ((weights * power).sum(0) / (own * power).sum(0)).clamp_max(1)
+            weights, sound = own, torch.maximum(sound, explained)
+        marks = torch.stack([weights.amin(0), sound.amin(0)]) < 0.5
+        return weights * sound * level, marks
 
     def weigh(
-        self, equation: SignalEquation, plain: Weighed, objective: Objective
+        self,
+        equation: SignalEquation,
+        plain: Weighed,
+        around: Surroundings | None,
+        objective: Objective,
     ) -> Weighed:
         """Down-weight and refit the voxels that scatter, and only those."""
         voxels, fit, marks = plain.voxels, plain.fit, plain.marks.clone()
-        weights, marks[:2] = self._weights(equation, voxels, fit.mean)
+        weights, _ = self._weights(equation, voxels, fit.mean, None)
         index = (weights.amin(0) < _CLEAN_WEIGHT).nonzero()[:, 0]
         if not len(index):
-            return Weighed(voxels, fit, marks)
-        suspects = replace(voxels[index], weights=weights[:, index])
-        refit = fit[index]
-        for _ in range(_REFITS - 1):
-            refit = optimise(equation, suspects, refit.mean, BROAD_POSTERIOR)[0]
-            weights, marks[:2, index] = self._weights(equation, suspects, refit.mean)
+            return plain
+        shared = _shared_misfit(equation, around(index)) if around else None
+        suspects, refit = voxels[index], fit[index]
+        for goal in (*[BROAD_POSTERIOR] * (_REFITS - 1), objective):
+            weights, marks[:2, index] = self._weights(
+                equation, suspects, refit.mean, shared
+            )
             suspects = replace(suspects, weights=weights)
-        refit, marks[2, index] = optimise(equation, suspects, refit.mean, objective)
+            refit, marks[2, index] = optimise(equation, suspects, refit.mean, goal)
         return Weighed(
             replace(voxels, weights=voxels.weights.index_copy(1, index, weights)),
             Gaussian(

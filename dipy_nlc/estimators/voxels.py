@@ -73,6 +73,10 @@ class Voxels:
         pooled = cls.measured(signals, sigma, None if gaussian else n_coils, brightness)
         return replace(pooled, weights=weights)
 
+    def without_gains(self, gains: Tensor) -> "Voxels":
+        """Return the voxels with each sample and its noise divided by a gain."""
+        return replace(self, signals=self.signals / gains, sigma=self.sigma / gains)
+
     def __len__(self) -> int:
         return self.signals.shape[1]
 

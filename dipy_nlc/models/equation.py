@@ -7,6 +7,7 @@ contiguous rows: parameters are (..., parameters, voxels) and signals are
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -90,9 +91,17 @@ class SignalEquation(nn.Module, ABC):
         return params
 
     @abstractmethod
-    def at_bound(self, params: Tensor) -> Tensor:
-        """Mark which of the maps sit at a bound."""
+    def at_bound(self, params: Tensor, spreads: Sequence[Tensor] = ()) -> Tensor:
+        """Mark which of the maps sit at a bound.
+
+        For a posterior mean, ``spreads`` are its std and that from the data alone.
+        """
 
     @abstractmethod
-    def undetermined(self, params: Tensor, std: Tensor) -> Tensor:
-        """Mark which of the maps the data leave open, given their Fisher ``std``."""
+    def undetermined(
+        self, params: Tensor, std: Tensor, clarity: Tensor | None = None
+    ) -> Tensor:
+        """Mark which of the maps the data leave open, given their Fisher ``std``.
+
+        ``clarity`` is each sample's information on its log signal.
+        """

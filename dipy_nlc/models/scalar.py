@@ -1,7 +1,7 @@
 """The equation of any described model, at given b-values, bounds and fixed values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +13,8 @@ from dipy_nlc.models.bounds import Bounds, complete_bounds, feasible_bounds
 from dipy_nlc.models.description import Parameter, SignalModel
 from dipy_nlc.models.equation import SignalEquation, column, decay
 
-_AT_BOUND = 0.005  # of the range
+_AT_BOUND, _NEAR_BOUND = 0.005, 0.06  # of the range
+_PILED = 1.4  # standard deviations; half a Gaussian has its mean at 1.32
 _LEAST_FRACTION = 0.01
 _MOST_STARTS = 2000
 
@@ -35,7 +36,6 @@ class ScalarEquation(SignalEquation):
     """
 
     _grid: Tensor
-    _curves: Tensor
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class ScalarEquation(SignalEquation):
             width=column([1.5, *(p.width for p in self.fitted)]),
         )
         grid = self.centre + self.width * column(self._start_offsets())[..., 0]
-        self._keep(_grid=grid, _curves=self.signal(self.constrain(grid)))
+        self._keep(_grid=grid)
 
     def _span(self, parameter: Parameter) -> float:
         low, high = map(parameter.scaled, self.bounds[parameter.name])
@@ -129,10 +129,30 @@ class ScalarEquation(SignalEquation):
         others = (values[p.name] for p in self.model.parameters)
         return torch.stack([decay(log_S0), *others], dim=-2)
 
-    def _named(self, rows: tuple[Tensor, ...] | Tensor) -> dict[str, Tensor]:
+    def unconstrain(self, params: Tensor) -> Tensor:
+        """Undo ``constrain``, for parameters of shape (parameters, voxels)."""
+        values, rows = self._named(params[1:]), [params[0].log()]
+        for p in self.fitted:
+            low, high = self._limits(p, values)
+            scaled = values[p.name].log() if p.logarithmic else values[p.name]
+            rows.append(((scaled - low) / (high - low)).nan_to_num(0.5).logit(1e-5))
+        return torch.stack(rows)
+
+    def sigmoid_slopes(self, params: Tensor) -> Tensor:
+        """Return each fitted parameter's scaled slope in its unconstrained one."""
+        values, rows = self._named(params.unbind(-2)[1:]), []
+        for p in self.fitted:
+            low, high = self._limits(p, values)
+            scaled = values[p.name].log() if p.logarithmic else values[p.name]
+            rows.append(((scaled - low) * (high - scaled) / (high - low)).nan_to_num(0))
+        return torch.stack(rows, dim=-2).clamp_min(1e-20)
+
+    def _named(self, rows: Sequence[Tensor] | Tensor) -> dict[str, Tensor]:
         return dict(zip((p.name for p in self.model.parameters), rows, strict=True))
 
-    def _attenuation(self, values: Mapping[str, Tensor]) -> Tensor:
+    def attenuation(self, rows: Sequence[Tensor]) -> Tensor:
+        """Return the signal over S0, for parameters that may differ by volume."""
+        values = self._named(rows)
         if self.model.jacobian:
             return self.model.signal(self.bvals, **values)
         # Many equations have no finite derivative at b = 0, or no value.
@@ -140,25 +160,30 @@ class ScalarEquation(SignalEquation):
         signal = self.model.signal(self.bvals.where(weighted, 1), **values)
         return signal.where(weighted, 1)
 
+    def attenuation_and_slopes(
+        self, rows: Sequence[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Return ``attenuation``, and its derivative in each parameter."""
+        if self.model.jacobian:
+            return self.model.jacobian(self.bvals, **self._named(rows))
+        # With a copy for each volume, one backward pass gives all the derivatives.
+        copies = torch.stack([row.detach().expand(len(self.bvals), -1) for row in rows])
+        with torch.enable_grad():
+            signal = self.attenuation(copies.requires_grad_().unbind())
+            (slopes,) = torch.autograd.grad(signal.sum(), copies)
+        return signal.detach(), list(slopes)
+
     def signal(self, params: Tensor) -> Tensor:
         """Return the noise-free signals."""
         S0, *rows = params.split(1, dim=-2)
-        return S0 * self._attenuation(self._named(tuple(rows)))
+        return S0 * self.attenuation(rows)
 
     def linearise(self, params: Tensor) -> tuple[Tensor, Tensor]:
         """Return the signals and their Jacobian."""
-        if self.model.jacobian:
-            signal, slopes = self.model.jacobian(self.bvals, **self._named(params[1:]))
-            jacobian = torch.stack([signal, *slopes])
-        else:
-            # With a copy for each volume, one backward pass gives all the derivatives.
-            copies = params[1:, None].detach().repeat(1, len(self.bvals), 1)
-            with torch.enable_grad():
-                signal = self._attenuation(self._named(copies.requires_grad_()))
-                (found,) = torch.autograd.grad(signal.sum(), copies)
-            jacobian = torch.cat([signal.detach()[None], found])
+        signal, slopes = self.attenuation_and_slopes(params[1:].unbind())
+        jacobian = torch.stack([signal, *slopes])
         jacobian[1:] *= params[0]
-        return params[0] * jacobian[0], jacobian
+        return params[0] * signal, jacobian
 
     def _spans(self, params: Tensor, *, usual: bool = False) -> Tensor:
         """Return each parameter's change over its whole range, at its present slope."""
@@ -181,7 +206,7 @@ class ScalarEquation(SignalEquation):
 
     def guess(self, signals: Tensor) -> Tensor:
         """Return the grid point whose curve, freely scaled, lies closest."""
-        curves = self._curves.nan_to_num(0, 0, 0)
+        curves = self.signal(self.constrain(self._grid)).nan_to_num(0, 0, 0)
         norms = torch.linalg.vector_norm(curves, dim=0).clamp_min(1e-20)
         match, best = (signals.T @ (curves / norms)).max(dim=1)
         log_S0 = (match / norms[best]).clamp_min(1e-2).log()
@@ -193,18 +218,30 @@ class ScalarEquation(SignalEquation):
         std[0] = params[0].clamp_min(1)
         return std
 
-    def at_bound(self, params: Tensor) -> Tensor:
-        """Mark parameters within 0.5% of their range from a bound."""
+    def at_bound(self, params: Tensor, spreads: Sequence[Tensor] = ()) -> Tensor:
+        """Mark what is within 0.5% of its range from a bound, or piled against one."""
         values = self._named(params[1:])
         marks = torch.zeros_like(params, dtype=torch.bool)
         for row, p in zip(self.rows[1:], self.fitted, strict=True):
             low, high = self._limits(p, values)
             scaled = params[row].log() if p.logarithmic else params[row]
-            nearest = torch.minimum(scaled - low, high - scaled)
-            marks[row] = nearest < _AT_BOUND * self._usual_span(p)
+            nearest, span = (
+                torch.minimum(scaled - low, high - scaled),
+                self._usual_span(p),
+            )
+            marks[row] = nearest < _AT_BOUND * span
+            if spreads:
+                posterior, data = (
+                    x[row] / (params[row] if p.logarithmic else 1) for x in spreads
+                )
+                marks[row] |= nearest < _PILED * posterior
+                # A prior that vanishes at the bound holds the pile a little way off.
+                marks[row] |= nearest < (3 * data).clamp_max(_NEAR_BOUND * span)
         return marks
 
-    def undetermined(self, params: Tensor, std: Tensor) -> Tensor:
+    def undetermined(
+        self, params: Tensor, std: Tensor, clarity: Tensor | None = None
+    ) -> Tensor:
         """Mark what the bounds say more of, and the rates of unseen compartments."""
         marks = std > self.vague_std(params) / math.sqrt(2)
         for row, p in zip(self.rows[1:], self.fitted, strict=True):

@@ -1,6 +1,7 @@
 """The diffusion tensor signal equation."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -21,6 +22,7 @@ _UNIT = 1e-3  # mm²/s
 _LARGEST_MD = 0.005  # mm²/s; a signal at the floor sets no limit of its own
 _LEAST, _MOST = 1e-6, 1e-2  # mm²/s, for the squared diagonal of the Cholesky factor
 _VAGUE_DIFFUSIVITY = 1.5e-3
+_CLEAR_OF_FLOOR = 4 * 16.8  # four times what pure noise reaches in 1% of voxels
 
 
 def mean_signal(b: Tensor, md: Tensor, fa: Tensor) -> Tensor:
@@ -135,7 +137,7 @@ class TensorEquation(SignalEquation):
         fa = (1.5 * (1 - 3 * md**2 / squared)).clamp(0, 1).sqrt()
         return torch.stack([S0, md, fa], dim=-2)
 
-    def at_bound(self, params: Tensor) -> Tensor:
+    def at_bound(self, params: Tensor, spreads: Sequence[Tensor] = ()) -> Tensor:
         """Mark the largest MD, and the FA of a tensor that is all but singular."""
         _, xx, xy, yy, xz, yz, zz = params
         minors = xx * yy - xy**2 + xx * zz - xz**2 + yy * zz - yz**2
@@ -146,7 +148,15 @@ class TensorEquation(SignalEquation):
         largest = xx + yy + zz > 0.995 * 3 * _LARGEST_MD
         return torch.stack([torch.zeros_like(singular), largest, singular])
 
-    def undetermined(self, params: Tensor, std: Tensor) -> Tensor:
-        """Mark values that are about as uncertain as with no data."""
+    def undetermined(
+        self, params: Tensor, std: Tensor, clarity: Tensor | None = None
+    ) -> Tensor:
+        """Mark values that are about as uncertain as with no data, or rest on noise."""
+        assert clarity is not None
+        # Fitted to noise above the floor, a tensor looks better known than it is.
+        sunk = (clarity * (self.bvals > self.bvals.amax() / 10)).sum(
+            0
+        ) < _CLEAR_OF_FLOOR
         S0, md, fa = std
-        return torch.stack([params[0] < S0, md > _VAGUE_DIFFUSIVITY / 3, fa > 0.2])
+        vague = md > _VAGUE_DIFFUSIVITY / 3
+        return torch.stack([params[0] < S0, vague | sunk, (fa > 0.2) | sunk])

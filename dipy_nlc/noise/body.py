@@ -41,7 +41,7 @@ def body_mask(data: NDArray[Any], bvals: NDArray[Any], noise: NoiseEstimate) -> 
     Parameters
     ----------
     data : ndarray, shape (x, y, z, volumes)
-        The scan.
+        The scan; a single slice needs no z.
     bvals : ndarray, shape (volumes,)
         Its b-values, in s/mm².
     noise : NoiseEstimate
@@ -57,7 +57,8 @@ def body_mask(data: NDArray[Any], bvals: NDArray[Any], noise: NoiseEstimate) -> 
         brightness > np.maximum(_threshold(noise, volumes, errors), ghosts)
         for errors in (_CLEARLY, _PROBABLY)
     )
-    in_slice = np.ones((3, 3, 1), bool)
+    third = (1,) * (brightness.ndim - 2)
+    in_slice = np.ones((3, 3, *third), bool)
     body = clear | ndimage.binary_opening(probable, in_slice)
-    cross = ndimage.generate_binary_structure(2, 1)[..., None]
+    cross = ndimage.generate_binary_structure(2, 1).reshape(in_slice.shape)
     return ndimage.binary_fill_holes(body, cross) & (clear | (data != 0).any(-1))

@@ -7,10 +7,9 @@ from scipy.stats import chi2
 from dipy_nlc.estimators.scoring import LIKELIHOOD, optimise
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.models.adc import ADC
-from dipy_nlc.models.equation import SignalEquation
+from dipy_nlc.models.directions import with_directions
 from dipy_nlc.models.ivim import IVIM
 from dipy_nlc.models.scalar import ScalarEquation
-from dipy_nlc.models.tensor import TensorEquation
 from dipy_nlc.scan.arrays import Floats
 
 _MOST_VOXELS = 1000
@@ -23,9 +22,7 @@ def model_spread(values: Floats, bvals: Floats, bvecs: Floats) -> float:
     scale = np.abs(values).max(1)
     signals = torch.tensor(values.T / scale, dtype=torch.float32)
     voxels = Voxels.measured(signals, torch.full_like(signals[:1], 1e-3), None)
-    equations: list[SignalEquation] = [ScalarEquation(m, bvals) for m in (ADC, IVIM)]
-    if np.linalg.matrix_rank(bvecs) == 3:
-        equations.append(TensorEquation(bvals, bvecs))
+    equations = [with_directions(ScalarEquation(m, bvals), bvecs) for m in (ADC, IVIM)]
     spreads = [np.inf]
     if len(values) > 20 * len(bvals):  # or about the voxels' own principal components
         least = np.linalg.eigvalsh(np.cov(values.T))[0]

@@ -26,14 +26,13 @@ class NLCADCModel(NLCModel[NLCADCFit]):
     """S0 exp(-b ADC), with the parameters of ``NLCModel``.
 
     It needs two distinct b-values. The ADC is bounded by 0 and 0.005 mm²/s unless
-    ``bounds`` says otherwise. ``fit_method`` is "autoencoder" by default, and may also
-    be "loglinear", a straight line through the log signal.
+    ``bounds`` says otherwise. ``fit_method`` may also be "loglinear", a
+    straight line through the log signal.
     """
 
     signal_model = ADC
     fit_type = NLCADCFit
     fit_methods = (*FIT_METHODS, "loglinear")
-    default_method = "autoencoder"
 
     def _solver(self, equation: Any) -> Solver:
         return partial(loglinear, equation)

@@ -1,6 +1,6 @@
 """The array-backed result that every model returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -9,19 +9,22 @@ from dipy.reconst.base import ReconstFit
 from numpy.typing import ArrayLike, NDArray
 
 from dipy_nlc.models.description import SignalModel
+from dipy_nlc.models.directions import DirectionalEquation
 from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.reconst.maps import Maps
 from dipy_nlc.reconst.status import Status, flag_names, status_bits
+from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.arrays import Mask
 
 if TYPE_CHECKING:
     from dipy_nlc.reconst.model import NLCModel
+    from dipy_nlc.reconst.verdict import Verdict
 
 _UNFITTED = Status.BAD_DATA | Status.NO_SIGNAL | Status.AT_FLOOR | Status.NOT_CONVERGED
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class FitSettings:
     """How a fit was really made, which may differ from what was asked for.
 
@@ -37,6 +40,10 @@ class FitSettings:
         Where it ran.
     robust : bool
         Whether samples that scatter were down-weighted.
+    neighbours : bool
+        Whether each voxel's neighbours informed its prior.
+    anisotropy : ndarray, shape (5, count)
+        The harmonics of the direction by which the main diffusivity could differ.
     free_parameters : int
         How many were fitted in each voxel, with S0.
     """
@@ -46,6 +53,8 @@ class FitSettings:
     loss: str
     device: str
     robust: bool
+    neighbours: bool
+    anisotropy: NDArray[np.float64] = field(repr=False)
     free_parameters: int
 
 
@@ -68,6 +77,11 @@ class NLCFit(ReconstFit):
         The network's training loss; empty without a network.
     settings : FitSettings
         The method, loss and device that were really used.
+    verdict : Verdict or None
+        Whether model and floor describe the scan; None for regions, and with no voxel
+        fitted.
+    labels : ndarray of int, or None
+        From ``fit_regions``, the label of each entry.
     """
 
     def __init__(
@@ -81,12 +95,17 @@ class NLCFit(ReconstFit):
         self.model, self.noise = model, noise
         self.history, self.settings = history, settings
         self._maps = maps
-        self.model_params = maps.params
+        self.model_params = maps.params[..., : len(self.names)]
+        self.labels: NDArray[np.int64] | None = None
+        self.verdict: Verdict | None = None
 
     def __getitem__(self, index: Any) -> Self:
         index = index if isinstance(index, tuple) else (index,)
         maps, noise = self._maps[index], self.noise[index]
-        return type(self)(self.model, maps, noise, self.history, self.settings)
+        part = type(self)(self.model, maps, noise, self.history, self.settings)
+        part.labels = None if self.labels is None else self.labels[index]
+        part.verdict = self.verdict
+        return part
 
     def __getattr__(self, name: str) -> NDArray[np.float32]:
         # Unpickling asks for attributes before there are any.
@@ -171,7 +190,19 @@ class NLCFit(ReconstFit):
         ndarray, shape (..., volumes)
         """
         S0 = self._maps.params[..., 0] if S0 is None else np.where(self.mask, S0, 0)
-        signals = self.model.predict(self.model_params, gtab, S0=S0)
+        acquisition, forms = (
+            Acquisition.of(gtab or self.model.gtab),
+            self.settings.anisotropy,
+        )
+        if forms.size and acquisition.has_directions:
+            params = self._maps.params.astype(float)
+            params[..., 0] = S0
+            isotropic = ScalarEquation(self.settings.signal_model, acquisition.bvals)
+            signals = DirectionalEquation(isotropic, acquisition.bvecs, forms).predict(
+                params
+            )
+        else:
+            signals = self.model.predict(self.model_params, gtab, S0=S0)
         return np.where(self.mask[..., None], signals, 0)
 
     def trace_weighted(self, bvals: ArrayLike) -> NDArray[np.float64]:

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from dipy_nlc.estimators.estimator import Estimate
 from dipy_nlc.models.description import SignalModel
-from dipy_nlc.reconst.status import Status, flag_names, status_bits
+from dipy_nlc.models.equation import SignalEquation
+from dipy_nlc.reconst.status import flag_names, status_bits
 from dipy_nlc.scan.arrays import Index, Mask
 
 
@@ -21,7 +22,10 @@ def _rows(values: torch.Tensor, unit: NDArray[Any]) -> NDArray[Any]:
 
 @dataclass(frozen=True)
 class Maps:
-    """The arrays behind a fit. ``params`` and ``std`` have one more, last, axis."""
+    """The arrays behind a fit. ``params`` and ``std`` have one more, last, axis.
+
+    After the model's own, ``params`` holds any weights of anisotropy.
+    """
 
     params: NDArray[np.float32]
     std: NDArray[np.float32]
@@ -31,8 +35,9 @@ class Maps:
     mask: Mask
 
     @classmethod
-    def blank(cls, mask: Mask, parameters: int, model: SignalModel) -> "Maps":
+    def blank(cls, mask: Mask, equation: SignalEquation, model: SignalModel) -> "Maps":
         """Return maps that are NaN inside the mask, and 0 outside."""
+        parameters = len(equation.constrain(equation.centre))
         blank = np.where(mask, np.float32("nan"), np.float32(0))
         params, std = (
             blank[..., None].repeat(n, -1) for n in (parameters, len(model.maps))
@@ -48,19 +53,24 @@ class Maps:
         unit: NDArray[Any],
         estimate: Estimate,
         model: SignalModel,
-        volumes: int,
+        samples: int | NDArray[Any],
     ) -> None:
         """Enter a batch's results, whose signals are in units of ``unit``."""
         self.params[index] = _rows(estimate.params, unit)
-        self.std[index] = _rows(estimate.std, unit)
+        self.std[index] = _rows(estimate.std[: len(model.maps)], unit)
         self.residual[index] = estimate.residual.cpu().numpy() * unit
         density = estimate.log_likelihood.cpu().numpy()
-        self.log_likelihood[index] = density - volumes * np.log(unit)
-        names = ["EXCESS_SCATTER", "OUTLIER", "NOT_CONVERGED"]
+        self.log_likelihood[index] = density - samples * np.log(unit)
+        names = ["EXCESS_SCATTER", "OUTLIER", "NOT_CONVERGED", "UNLIKE_SCAN"]
         names += [flag_names(p)[kind] for kind in (0, 1) for p in model.maps.values()]
         bits = status_bits(model)
         values = np.array([bits.get(name, 0) for name in names], self.status.dtype)
-        marked = values[:, None] * estimate.marks.cpu().numpy()
+        general, *own = np.split(
+            estimate.marks.cpu().numpy(), [4, 4 + len(estimate.std)]
+        )
+        marked = values[:, None] * np.vstack(
+            [general, *(x[: len(model.maps)] for x in own)]
+        )
         self.status[index] |= np.bitwise_or.reduce(marked)
 
     def without_sigma(self, volumes: int) -> None:
@@ -70,19 +80,6 @@ class Maps:
         self.log_likelihood[self.mask] = -volumes * (
             np.log(spread) + (np.log(2 * np.pi) + 1) / 2
         )
-
-    def blend(
-        self, index: Index, unit: NDArray[Any], estimate: Estimate, share: NDArray[Any]
-    ) -> None:
-        """Move stored results by ``share`` towards those under the broad prior."""
-        for target, values in (
-            (self.params, estimate.params),
-            (self.std, estimate.std),
-        ):
-            target[index] += share[:, None] * (_rows(values, unit) - target[index])
-        residual = estimate.residual.cpu().numpy() * unit
-        self.residual[index] += share * (residual - self.residual[index])
-        self.status[index] |= (share > 0.5) * np.uint16(Status.UNLIKE_SCAN)
 
     def __getitem__(self, index: tuple[Any, ...]) -> "Maps":
         arrays = [getattr(self, field.name) for field in fields(self)]

@@ -2,9 +2,7 @@
 
 import copy
 import json
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from os import PathLike
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
@@ -14,7 +12,6 @@ from dipy.core.gradients import GradientTable
 from dipy.reconst.base import ReconstModel
 from numpy.typing import ArrayLike, NDArray
 
-from dipy_nlc.estimators.adaptation import adapt
 from dipy_nlc.estimators.devices import choose_device
 from dipy_nlc.estimators.estimator import Estimator, Solver
 from dipy_nlc.estimators.network import Network
@@ -26,27 +23,26 @@ from dipy_nlc.models.bounds import check_fixed, complete_bounds
 from dipy_nlc.models.description import SignalModel
 from dipy_nlc.models.equation import SignalEquation
 from dipy_nlc.models.scalar import ScalarEquation
-from dipy_nlc.noise.estimate import HiddenFloorWarning, estimate_noise
-from dipy_nlc.noise.given import check_values
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.reconst import run
-from dipy_nlc.reconst.fit import FitSettings, NLCFit
+from dipy_nlc.reconst.fit import NLCFit
+from dipy_nlc.reconst.fitting import Fitting, settle_noise
+from dipy_nlc.reconst.options import (
+    as_voxel_size,
+    check_choice,
+    check_options,
+    check_shells,
+    check_signal_model,
+)
 from dipy_nlc.reconst.reader import VoxelReader
+from dipy_nlc.reconst.regions import as_labels
 from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.arrays import as_mask, as_series
-from dipy_nlc.scan.checks import check_series
-from dipy_nlc.scan.gradients import AcquisitionError, check_bvals
+from dipy_nlc.scan.gradients import check_bvals
 
 LOSSES = ("nlc", "rician", "mse")
 NETWORK_METHODS = ("variational", "autoencoder")
 FIT_METHODS = (*NETWORK_METHODS, "mle")
-_TAKEN = {*dir(NLCFit), "b", "model", "model_params", "noise", "history", "settings"}
-_COUNTS = dict(enumerate(["two", "three", "four", "five", "six"], start=2))
-_UNKNOWN_SIGMA = (
-    "Sigma is unknown, so the fit is plain least squares: the noise floor stays in, "
-    "and there is no uncertainty (std is NaN). Give sigma, a noise_scan or a "
-    "noise_mask if you can."
-)
 
 Fit = TypeVar("Fit", bound=NLCFit)
 
@@ -77,6 +73,9 @@ class NLCModel(ReconstModel, Generic[Fit]):
         A PyTorch device, or "auto" for CUDA where there is one.
     seed : int, optional
         For the network's training.
+    neighbours : bool, optional
+        Whether, in an image, "variational" also takes a prior from each voxel's
+        neighbours.
     robust : bool, optional
         Whether to down-weight samples that scatter more than noise does. "mse"
         never does.
@@ -105,6 +104,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
         fixed: Mapping[str, float] | None = None,
         device: str = "auto",
         seed: int = 0,
+        neighbours: bool = True,
         robust: bool = True,
         refine: bool = True,
         progress: bool = True,
@@ -114,31 +114,18 @@ class NLCModel(ReconstModel, Generic[Fit]):
             if hasattr(self, "signal_model"):
                 raise ValueError("This model has its equation; give yours to NLCModel.")
             self.signal_model = signal_model
-        if not isinstance(getattr(self, "signal_model", None), SignalModel):
-            raise ValueError("NLCModel needs a SignalModel, as signal_model.")
-        if taken := _TAKEN.intersection(self.signal_model.maps):
-            raise ValueError(
-                f"A fit has its own {taken.pop()!r}; rename that parameter."
-            )
-        self._asked_method = fit_method
-        self.loss = loss
+        check_signal_model(getattr(self, "signal_model", None))
+        self._asked_method, self.loss = fit_method, loss
         self.fit_method = self.default_method if fit_method is None else fit_method
-        _check_choice("loss", loss, LOSSES)
-        _check_choice("fit_method", self.fit_method, self.fit_methods)
-        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**63:
-            raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
-        for name, value in (("sigma", sigma), ("n_coils", n_coils)):
-            if value is not None:
-                check_values(name, value)
-        if not all(isinstance(x, Mapping | None) for x in (bounds, fixed)):
-            raise ValueError(
-                "bounds and fixed must be dictionaries, by parameter name."
-            )
+        check_choice("loss", loss, LOSSES)
+        check_choice("fit_method", self.fit_method, self.fit_methods)
+        check_options(sigma, n_coils, seed, bounds, fixed)
         choose_device(device)
         check_bvals(gtab)
         self.sigma, self.n_coils = sigma, n_coils
         self.device, self.seed = str(device), int(seed)
-        self.robust, self.refine, self.progress = robust, refine, progress
+        self.neighbours, self.robust = neighbours, robust
+        self.refine, self.progress = refine, progress
         self._acquisition = Acquisition.of(gtab)
         self._groups = self._acquisition.repeats(directional=self.directional)
         order = np.argsort(self._groups)
@@ -168,16 +155,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
 
     def _check_protocol(self) -> None:
         """Refuse measurements from which the parameters cannot be found."""
-        model, shells = self.signal_model, self._acquisition.shells.max() + 1
-        # The fastest compartment may have gone by the first weighted volume.
-        free_rate = bool(model.ordered) and model.ordered[-1] not in self.fixed
-        needed = len(model.maps) - len(self.fixed) - free_rate
-        if shells < needed:
-            raise AcquisitionError(
-                f"The {model.name} needs at least {_COUNTS.get(needed, needed)} "
-                f"distinct b-values, but there are {_COUNTS.get(shells, shells)}. Fit "
-                "the ADC instead, with NLCADCModel or --model adc."
-            )
+        check_shells(self.signal_model, self._acquisition, self.fixed)
 
     def _equation(self, table: NDArray[Any]) -> SignalEquation:
         return ScalarEquation(self.signal_model, table[:, 0], self.bounds, self.fixed)
@@ -187,6 +165,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
         raise NotImplementedError
 
     def _estimator(self, method: str) -> Estimator:
+        """Return an untrained estimator, which knows nothing of any one scan."""
         device = choose_device(self.device)
         equation = self._equation(self._table).to(device)
         if method not in NETWORK_METHODS:
@@ -194,38 +173,29 @@ class NLCModel(ReconstModel, Generic[Fit]):
             return Estimator(equation, solver=solver)
         spread, groups = method == "variational", np.sort(self._groups)
         network = Network(groups, equation.centre, spread=spread, seed=self.seed)
-        prior = TissuePrior(equation).to(device) if spread else None
-        return Estimator(equation, network.to(device), prior)
+        return Estimator(
+            equation, network.to(device), TissuePrior(equation) if spread else None
+        )
 
-    def _prepare(
-        self, data: ArrayLike, mask: Any, noise: NoiseEstimate | None
-    ) -> tuple[VoxelReader, Estimator, str]:
-        """Return a checked scan, and the estimator and the method that can fit it."""
+    def _fitting(
+        self, data: ArrayLike, mask: Any, noise: NoiseEstimate | None, method: str
+    ) -> Fitting:
+        """Check a scan, settle its noise, and choose the estimator that can fit it."""
         series = as_series(data, len(self._groups))
         mask = as_mask(mask, series.shape[:-1])
-        check_series(series, self.gtab)
-        if noise is None:
-            # Least squares leaves the floor in, whether or not it is found.
-            action: Any = "ignore" if self.loss == "mse" else None
-            with warnings.catch_warnings(action=action, category=HiddenFloorWarning):
-                noise = estimate_noise(
-                    series, self.gtab, sigma=self.sigma, n_coils=self.n_coils
-                )
-        # With no volume to spare, what looks like noise may be this model's own decay.
-        spare = series.shape[-1] > len(self._equation(self._table).centre)
-        if noise.source == "tissue" and series.ndim < 3 and not spare:
-            noise = replace(noise, base_sigma=np.nan, source="none")
+        equation = self._equation(self._acquisition.table(directional=self.directional))
+        noise = settle_noise(self, series, noise, equation)
         reader = VoxelReader(
-            *(np.atleast_2d(series), np.atleast_1d(mask), noise.for_data(series.shape)),
-            *(self.gtab.bvals, self._groups, self.loss),
+            np.atleast_2d(series),
+            np.atleast_1d(mask),
+            noise,
+            self.gtab.bvals,
+            self._groups,
+            self.loss,
         )
-        method = self.fit_method
         if method == "variational" and not reader.noise_known:
             method = "mle"  # with no sigma, nothing says how far to trust a prior
-        estimator = self._estimator(method)
-        if self.robust and reader.loss != "mse" and not estimator.solver:
-            estimator = run.with_robust_weights(reader, estimator)
-        return reader, estimator, method
+        return Fitting(self, reader, self._estimator(method), method)
 
     @torch.inference_mode(False)
     def training_sample(
@@ -241,11 +211,10 @@ class NLCModel(ReconstModel, Generic[Fit]):
         The sample carries its own noise and no intensity scale, and can be pickled.
         The other parameters are those of ``fit``.
         """
-        reader, estimator, _ = self._prepare(data, mask, noise)
-        weighed = run.weighed_sample(reader, estimator, size)
-        if not weighed:
+        fitting = self._fitting(data, mask, noise, self.fit_method)
+        if not (weighed := fitting.sample(size)):
             raise ValueError("The mask holds no voxel that can be fitted.")
-        return weighed.voxels.to(torch.device("cpu"))
+        return fitting.without_directions(weighed).to(torch.device("cpu"))
 
     @torch.inference_mode(False)
     def train_on(self, samples: Sequence[Voxels]) -> Self:
@@ -361,6 +330,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
         mask: ArrayLike | None = None,
         *,
         noise: NoiseEstimate | None = None,
+        voxel_size: ArrayLike = (1, 1, 2),
     ) -> Fit:
         """Fit every voxel. An untrained model trains on this data, and stays untrained.
 
@@ -369,59 +339,46 @@ class NLCModel(ReconstModel, Generic[Fit]):
         data : array_like, shape (..., volumes)
             One voxel, a list of voxels or a volume, on any intensity scale.
         mask : array_like of the data's spatial shape, optional
-            The voxels to fit; by default, all.
+            The voxels to fit; by default, all. The fit learns from the whole body.
         noise : NoiseEstimate, optional
             From ``estimate_noise``, in place of the model's ``sigma`` and ``n_coils``.
+        voxel_size : sequence of 3 floats, optional
+            In any unit. It sets the neighbours' first weights, which are then trained.
 
         Returns
         -------
         NLCFit
         """
+        sizes = as_voxel_size(voxel_size)
         with torch.inference_mode(False), torch.no_grad():
-            reader, estimator, method = self._prepare(data, mask, noise)
-            estimator, history = self._teach(reader, estimator)
-            maps = run.fit_voxels(
-                reader, estimator, self.signal_model, progress=self.progress
-            )
-        if not reader.noise_known:
-            maps.without_sigma(reader.volumes)
-            if self.loss != "mse" and np.isfinite(maps.residual[maps.mask]).any():
-                warnings.warn(_UNKNOWN_SIGMA, stacklevel=2)
-        settings = FitSettings(
-            signal_model=self.signal_model,
-            fit_method=method,
-            loss=reader.loss,
-            device=str(estimator.device),
-            robust=estimator.scatter is not None and estimator.solver is None,
-            free_parameters=len(estimator.equation.centre),
-        )
-        maps = maps[(0,)] if np.ndim(data) == 1 else maps
-        return cast(Fit, self.fit_type(self, maps, reader.noise, history, settings))
+            fitting = self._fitting(data, mask, noise, self.fit_method)
+            fit = fitting.voxels(self._trained, sizes)
+        return cast(Fit, fit[0] if np.ndim(data) == 1 else fit)
 
-    def _teach(
-        self, reader: VoxelReader, estimator: Estimator
-    ) -> tuple[Estimator, NDArray[np.float32]]:
-        """Return the estimator trained and fitted to a scan, and its training loss."""
-        history, trained = torch.empty(0, dtype=torch.float32), self._trained
-        if estimator.network is None:
-            return estimator, history.numpy()
-        if trained:
-            trained.fill(estimator)
-            history = trained.history
-        adapts = estimator.prior is not None and self.refine
-        if adapts or not trained:
-            sample = run.weighed_sample(reader, estimator, run.TRAINING_VOXELS)
-            if sample and not trained:
-                estimator, history = train(
-                    estimator, sample.voxels, self.seed, progress=self.progress
-                )
-            if sample and adapts:
-                estimator = adapt(estimator, sample)
-        if not self.refine:
-            estimator = replace(estimator, solver=estimator.raw_output)
-        return estimator, history.cpu().numpy()
+    def fit_regions(
+        self, data: ArrayLike, labels: ArrayLike, *, noise: NoiseEstimate | None = None
+    ) -> Fit:
+        """Fit one set of parameters to each region, with no prior.
 
+        The likelihood is that of all its voxels, each with its own S0 and noise.
+        ``std`` allows for correlated noise, and for motion that the region shares.
 
-def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+        Parameters
+        ----------
+        data : array_like, shape (..., volumes)
+            The whole scan.
+        labels : array_like of int, of the data's spatial shape
+            Each voxel's region; 0 is none.
+        noise : NoiseEstimate, optional
+            As for ``fit``.
+
+        Returns
+        -------
+        NLCFit
+            With one entry for each of its ``labels``, in ascending order. S0 is the
+            voxels' mean, and the log-likelihood their sum.
+        """
+        regions = np.atleast_1d(as_labels(labels, np.shape(data)[:-1]))
+        with torch.inference_mode(False), torch.no_grad():
+            fitting = self._fitting(np.atleast_2d(data), regions, noise, "mle")
+            return cast(Fit, fitting.regions(regions))

@@ -32,7 +32,7 @@ class Status(IntFlag):
     D_STAR_UNDETERMINED = 1024
     S0_UNDETERMINED = 2048
     UNLIKE_SCAN = 4096
-    """The learned prior misled in this region, so the broad one was used."""
+    """The scan-wide prior does not suit this tissue, which rests on its neighbours."""
     NOT_CONVERGED = 8192
     """The search for the optimum ran out of steps."""
     K_AT_BOUND = 16384

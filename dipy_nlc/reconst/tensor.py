@@ -1,7 +1,7 @@
 """The diffusion tensor."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from dipy.core.gradients import GradientTable
@@ -94,6 +94,10 @@ class NLCTensorModel(NLCModel[NLCTensorFit]):
 
     def _equation(self, table: NDArray[Any]) -> TensorEquation:
         return TensorEquation(table[:, 0], table[:, 1:])
+
+    def fit_regions(self, *_: Any, **__: Any) -> NoReturn:
+        """Refuse, as fibres turn within a region and share no one tensor."""
+        raise ValueError("A region has no one tensor; fit its ADC with NLCADCModel.")
 
     def predict(
         self,

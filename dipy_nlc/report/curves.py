@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from dipy_nlc.reconst.reader import assumed_noise
+from dipy_nlc.reconst.sample import VoxelSample
 from dipy_nlc.report.maps import display_unit
-from dipy_nlc.report.sample import VoxelSample
 from dipy_nlc.scan.acquisition import Acquisition
 
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#666666"

@@ -29,20 +29,25 @@ def write_index(
     rows = [
         {
             "folder": quote(os.fsencode(folder.as_posix())),
-            **{key: record[key] for key in ("subject", "quality", "noise", "warnings")},
+            **{
+                key: record[key]
+                for key in ("subject", "quality", "noise", "warnings", "verdict")
+            },
         }
         for folder, record in subjects
     ]
     concerns = study_concerns([row["quality"] for row in rows])
     for row, own in zip(rows, concerns, strict=True):
-        # A warning that every scan has sets none of them apart.
+        # A warning that every scan has sets none of them apart; a misfit still counts.
         rare = [
             text
             for text in row["warnings"]
-            if not all(text in other["warnings"] for other in rows)
+            if text == row["verdict"]["message"]
+            or not all(text in other["warnings"] for other in rows)
         ]
         row["concerns"] = own + rare
-    rows.sort(key=lambda row: (-len(row["concerns"]), row["subject"]))
+        row["misfit"] = abs(row["verdict"]["misfit"]) if row["verdict"]["cause"] else 0
+    rows.sort(key=lambda row: (-row["misfit"], -len(row["concerns"]), row["subject"]))
     first = rows[0] if rows else {"warnings": [], "concerns": []}
     write_page(
         path,

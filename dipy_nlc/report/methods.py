@@ -71,6 +71,16 @@ def describe_methods(
     ]
     if "network" in record["inputs"] and settings["fit_method"] != "mle":
         sentences.append("The network had been trained beforehand, at these b-values.")
+    if settings["neighbours"]:
+        sentences.append(
+            "A second network learned a prior from each voxel's neighbours, after "
+            "which local means were brought to agree with the data."
+        )
+    if settings["anisotropy"]:
+        sentences.append(
+            f"{model.main.label} could differ between directions, and its mean is "
+            "reported."
+        )
     if settings["bounds"]:
         limits = (_describe_limits(p, settings) for p in model.parameters)
         sentences.append(f"The parameters were {', '.join(limits)}.")

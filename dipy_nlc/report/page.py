@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from dipy_nlc.reconst.sample import VoxelSample
 from dipy_nlc.report.curves import plot_decay, plot_residuals, plot_training
 from dipy_nlc.report.html import write_page
 from dipy_nlc.report.maps import Panel, display_unit, draw_panels, plot_fit
 from dipy_nlc.report.methods import describe_methods
 from dipy_nlc.report.noise import plot_noise
 from dipy_nlc.report.quality import own_concerns
-from dipy_nlc.report.sample import VoxelSample
 from dipy_nlc.report.slices import choose_slices
 from dipy_nlc.scan.scan import Scan
 
@@ -62,12 +62,13 @@ def write_report(
     images = {name: _png(figure) for name, figure in figures.items() if figure}
     images.setdefault("maps", picture.read_bytes())
     methods, references = describe_methods(model, record)
+    concerns = [*record["warnings"], *own_concerns(record["quality"])]
     status = fit.status[fit.mask]
     write_page(
         path,
         "report.html",
         record=record,
-        concerns=[*record["warnings"], *own_concerns(record["quality"])],
+        concerns=[x for x in concerns if x != record["verdict"]["message"]],
         images={name: base64.b64encode(png).decode() for name, png in images.items()},
         flags={
             name: np.mean(status & bit != 0)

@@ -61,8 +61,12 @@ class Acquisition:
 
     @property
     def has_directions(self) -> bool:
-        """Whether any volume has a b-vector."""
-        return self.bvecs is not None and bool(self.bvecs.any())
+        """Whether the weighted volumes have more than one b-vector."""
+        if self.bvecs is None:
+            return False
+        return (
+            len(np.unique(self.bvecs[(self.bvals > 0) & self.bvecs.any(1)], axis=0)) > 1
+        )
 
     def table(self, *, directional: bool) -> Floats:
         """Return each volume's b-value and, if asked, its vector, as one row."""

@@ -32,6 +32,12 @@ class Scan:
     acquisition: Acquisition
 
     @property
+    def voxel_size(self) -> NDArray[np.float64]:
+        """The three edges of a voxel, with 1 where the header has none."""
+        sizes = np.linalg.norm(self.affine[:3, :3], axis=0)
+        return np.where(sizes > 0, sizes, 1)
+
+    @property
     def affine(self) -> NDArray[np.float64]:
         """The 4 by 4 matrix from voxel indices to scanner coordinates."""
         return self.header.get_best_affine()

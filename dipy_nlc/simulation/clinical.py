@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from scipy import ndimage
 
-from dipy_nlc.simulation.anatomy import textured_abdomen
+from dipy_nlc.simulation.anatomy import ORGANS, textured_abdomen
 from dipy_nlc.simulation.body import BODY_BVALS, ivim_signal
 from dipy_nlc.simulation.phantom import Phantom, plane_coordinates, require_positive
+
+_FLUID = list(ORGANS).index("fluid") + 1
 
 
 def patient(
@@ -27,7 +30,9 @@ def patient(
     zero_fill: float = 1,
     averages: Mapping[float, int] | None = None,
     complex_averages: bool = False,
-    trace: bool = False,
+    directions: str | None = None,
+    anisotropy: float = 0,
+    breathing: float = 0,
     air: bool = True,
     grey_level: float = 0,
 ) -> Phantom:
@@ -59,8 +64,12 @@ def patient(
         The number of averages from each b-value on.
     complex_averages : bool
         Whether these are taken before the magnitude, which lowers the floor.
-    trace : bool
-        Whether each weighted volume is the geometric mean of three.
+    directions : {"kept", "trace"}, optional
+        Whether each b above 0 has x, y and z volumes, or their geometric mean.
+    anisotropy : float
+        Along those, D is 1 - a times its mean in the slice, and 1 + 2a across it.
+    breathing : float
+        The largest displacement of a volume, in voxels.
     air : bool
         False zeroes all outside the body.
     grey_level : float
@@ -75,6 +84,8 @@ def patient(
     """
     require_positive(snr=snr, n_coils=n_coils, peak=peak, gain=gain)
     require_positive(zero_fill=zero_fill)
+    if directions not in (None, "kept", "trace"):
+        raise ValueError(f'directions must be "kept" or "trace", not {directions!r}.')
     rng, bvals = np.random.default_rng(seed), np.array(bvals, float)
     labels, outline, truth = textured_abdomen(shape, rng, bones=bones, fat=fat)
     x, y = plane_coordinates(shape)
@@ -88,18 +99,38 @@ def patient(
         count = max([1, *(n for least, n in (averages or {}).items() if b >= least)])
         level, count = (sigma / count**0.5, 1) if complex_averages else (sigma, count)
         images = [
-            [_magnitude(signal, level, n_coils, zero_fill, rng) for _ in range(count)]
-            for _ in range(3 if trace and b > 0 else 1)
+            _magnitude(signal, level, n_coils, zero_fill, rng) for _ in range(count)
         ]
-        return np.exp(np.log(np.mean(images, axis=1)).mean(0))
+        return np.mean(images, axis=0)
 
-    signal = ivim_signal(bvals, **truth)
-    data = np.stack([volume(signal[..., k], b) for k, b in enumerate(bvals)], axis=-1)
-    truth["floor"] = sigma * np.mean(volume(0 * sigma, bvals.max()) / sigma)
+    def shell(b: float, scale: float = 1) -> list[NDArray[Any]]:
+        images = []
+        for stretch in (-1, -1, 2) if directions and b > 0 else (0,):
+            D = truth["D"] * (1 + stretch * anisotropy * (labels != _FLUID))
+            signal = scale * ivim_signal(np.array([b]), **truth | {"D": D})[..., 0]
+            if breathing:
+                signal = _breathe(signal, breathing * np.sin(rng.uniform(0, 2 * np.pi)))
+            images.append(volume(signal, b))
+        return [np.exp(np.log(images).mean(0))] if directions == "trace" else images
+
+    shells, bvecs = [shell(b) for b in bvals], None
+    data = np.stack([image for images in shells for image in images], axis=-1)
+    truth["floor"] = sigma * np.mean(shell(bvals.max(), 0)[0] / sigma)
+    if directions == "kept":
+        bvecs = np.vstack([np.eye(3) if b > 0 else np.zeros(3) for b in bvals])
+        bvals = bvals.repeat([len(images) for images in shells])
     data *= (outline | air)[..., None]
     if grey_level:
         data = np.round(data / grey_level) * grey_level
-    return Phantom(data.astype(np.float32), bvals, sigma, n_coils, truth, labels)
+    return Phantom(data.astype(np.float32), bvals, sigma, n_coils, truth, labels, bvecs)
+
+
+def _breathe(signal: NDArray[Any], depth: float) -> NDArray[Any]:
+    """Shift the middle of the body along y, and stretch it along x."""
+    x, y = plane_coordinates(signal.shape)
+    shift = depth * np.exp(-2 * x**2 - 2.8 * y**2)
+    places = np.indices(signal.shape) + np.stack([0.4 * x * shift, shift, 0 * shift])
+    return ndimage.map_coordinates(signal, places, order=1, mode="nearest")
 
 
 def _magnitude(

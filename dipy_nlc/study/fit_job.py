@@ -10,9 +10,9 @@ from dipy_nlc.io.noise_files import describe_noise
 from dipy_nlc.io.outputs import relative_name, retire_outputs, whole_outputs
 from dipy_nlc.io.paths import naming
 from dipy_nlc.io.sidecars import plain, read_sidecar, write_sidecar
+from dipy_nlc.reconst.sample import sample_voxels
 from dipy_nlc.report.page import write_report
 from dipy_nlc.report.quality import measure_quality
-from dipy_nlc.report.sample import sample_voxels
 from dipy_nlc.scan.checks import SeriesWarning
 from dipy_nlc.scan.gradients import AcquisitionError
 from dipy_nlc.study.fit_outputs import write_maps
@@ -54,8 +54,11 @@ def fit_subject(job: Job) -> list[str]:
         with naming(scan.path):
             if "out_network" in job.outputs and "network" not in job.files:
                 model.train(scan.data, mask, noise=noise)
-            fit = model.fit(scan.data, mask, noise=noise)
+            fit = model.fit(scan.data, mask, noise=noise, voxel_size=scan.voxel_size)
             sample = sample_voxels(fit, scan.data)
+            pooled = None
+            if labels is not None and labels[mask].any() and not model.directional:
+                pooled = model.fit_regions(scan.data, labels * mask, noise=noise)
         record = {
             "subject": job.name,
             "units": {**fit.units, "bvals": "s/mm²"},
@@ -65,11 +68,12 @@ def fit_subject(job: Job) -> list[str]:
             "requested": settings.describe(),
             "inputs": job.checksums,
             "quality": measure_quality(fit, sample, scan.acquisition),
+            "verdict": vars(fit.verdict),
             "status_bits": fit.status_bits,
             "warnings": notes(),
         }
     if labels is not None:
-        record["regions"] = summarise_regions(fit, labels, settings.label_names)
+        record["regions"] = summarise_regions(fit, pooled, labels, settings.label_names)
     record = plain(record)
     with whole_outputs(job.outputs) as partial:
         write_maps(partial, fit, scan, settings)
@@ -108,6 +112,7 @@ def is_finished(job: Job) -> bool:
 
 def _used_settings(fit: Any) -> dict[str, Any]:
     used = vars(fit.settings) | {"signal_model": fit.settings.signal_model.name}
+    used["anisotropy"] = fit.settings.anisotropy.shape[1]
     used |= {"bounds": fit.model.bounds or None, "fixed": fit.model.fixed}
     if used["fit_method"] == "segmented":
         used["b_split"] = fit.model.b_split

@@ -25,7 +25,7 @@ TRAINING_VOXELS = 50_000
 """The size of a study's training sample, however many subjects it has."""
 
 _SHAPING = (
-    *("model", "model_sha256", "loss", "seed", "fixed", "kurtosis"),
+    *("model", "model_sha256", "loss", "seed", "fixed", "kurtosis", "robust"),
     *("sigma", "n_coils", "exclude_volumes", "b_range"),
 )
 

@@ -38,6 +38,8 @@ class FitFlow(NLCWorkflow):
         loss: str = "nlc",
         bounds: Sequence[str] | None = None,
         fixed: Sequence[str] | None = None,
+        skip_neighbours: bool = False,
+        skip_robust: bool = False,
         b_range: Sequence[float] | None = None,
         exclude_volumes: Sequence[int] | None = None,
         sigma: PathLike | float | None = None,
@@ -92,7 +94,8 @@ class FitFlow(NLCWorkflow):
         bvalues_files : string
             Its b-values in s/mm^2. One file may serve a whole study.
         bvectors_files : string, optional
-            Its b-vectors, which only dti needs. A NIfTI in this place is the mask.
+            Its b-vectors, with which diffusivities are the mean over directions. Only
+            dti needs them. A NIfTI in this place is the mask.
         mask_files : string, optional
             The voxels to fit. Without it, the body is found and fitted.
         model : string, optional
@@ -102,8 +105,8 @@ class FitFlow(NLCWorkflow):
             auto, yes or no: whether ivim also fits K. With auto, it does if b goes
             beyond 1000 and three shells lie at 200 or above.
         fit_method : string, optional
-            variational (the default), autoencoder (the default for adc) or mle (for
-            dti); also segmented for ivim, and loglinear for adc.
+            variational (the default), autoencoder or mle (the default for dti); also
+            segmented for ivim, and loglinear for adc.
         b_split : float, optional
             The least b-value from which segmented takes D; 200 by default.
         loss : string, optional
@@ -112,6 +115,10 @@ class FitFlow(NLCWorkflow):
             Limits by parameter name, as in D=0,0.003 D_star=0.01,0.1.
         fixed : variable string, optional
             Values to hold, as in D_star=0.05.
+        skip_neighbours : bool, optional
+            Use the scan-wide prior alone, and nothing from a voxel's neighbours.
+        skip_robust : bool, optional
+            Give every sample its full weight, however much it scatters.
         b_range : variable float, optional
             The lowest and highest b-value to use, as in 50 800.
         exclude_volumes : variable int, optional
@@ -233,6 +240,8 @@ class FitFlow(NLCWorkflow):
             "fixed": parse_named("fixed", fixed),
             "kurtosis": _KURTOSIS[kurtosis],
             "b_split": b_split,
+            "neighbours": False if skip_neighbours else None,
+            "robust": False if skip_robust else None,
             "device": device,
             "seed": seed,
         }

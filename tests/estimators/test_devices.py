@@ -58,7 +58,7 @@ def test_steps_neither_use_the_cpu_nor_wait_for_the_device(equation):
         state = scoring.starting_state(equation, voxels, free, scoring.LIKELIHOOD)
         _, promise = scoring.scoring_round(equation, voxels, scoring.LIKELIHOOD, state)
         scatter = Scatter(torch.empty(8, 1, device=META), 0.01)
-        weights = scatter._weights(equation, voxels, free)[0]
+        weights = scatter._weights(equation, voxels, free, voxels.signals)[0]
         proposal = estimator.network.gaussian(inputs)
         draws, _ = weighted_draws(equation, voxels, estimator.prior, [proposal], [2])
         marks = torch.empty(3, 4, dtype=torch.bool, device=META)

@@ -23,8 +23,9 @@ SCANS = {
     "averaged": {"averages": RISING, "air": False, "n_coils": 4, "fat": True},
     "complex": {"averages": RISING, "complex_averages": True, "air": False},
     "bright air": {"gain": 2.5, "n_coils": 8},
-    "short": SHORT | {"trace": True, "zero_fill": 2, "peak": 2, "averages": RISING},
-    "pelvis": {"bvals": HIGH_B, "kurtosis": True, "fat": True, "trace": True}
+    "short": SHORT
+    | {"directions": "trace", "zero_fill": 2, "peak": 2, "averages": RISING},
+    "pelvis": {"bvals": HIGH_B, "kurtosis": True, "fat": True, "directions": "trace"}
     | {"snr": 60, "peak": 3, "zero_fill": 1.6, "air": False, "grey_level": 4},
 }
 

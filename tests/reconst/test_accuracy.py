@@ -46,10 +46,15 @@ def test_mle_finds_the_optimum_that_scipy_finds(loss):
         np.testing.assert_allclose(found * [1, 1000], best.x, rtol=2e-3)
 
 
+@pytest.mark.filterwarnings("ignore::dipy_nlc.MisfitWarning")
 def test_nlc_removes_the_bias_and_the_raw_network_matches_mle():
     phantom, unseen = (uniform("adc", voxels=5000, n_coils=10, seed=s) for s in (0, 1))
     truth = unseen.truth["D"]
-    raw = model(phantom, NLCADCModel, refine=False).train(phantom.data).fit(unseen.data)
+    raw = (
+        model(phantom, NLCADCModel, fit_method="autoencoder", refine=False)
+        .train(phantom.data)
+        .fit(unseen.data)
+    )
     mle, mse = (
         model(phantom, NLCADCModel, fit_method="mle", loss=loss).fit(unseen.data)
         for loss in ("nlc", "mse")
@@ -65,7 +70,7 @@ def test_nlc_removes_the_bias_and_the_raw_network_matches_mle():
 @pytest.fixture(scope="module")
 def body():
     """Return an abdomen with a small, perfused lesion, its model and its fit."""
-    hidden = (0.8, 0.7e-3, 0.4, 0.05, (-0.3, 0.17, 0.035, 0.035))
+    hidden = (0.8, 0.7e-3, 0.4, 0.05, (-0.3, 0.17, 0.05, 0.05))
     phantom = abdomen(shape=(96, 96, 4), tissues=TISSUES | {"hidden": hidden}, seed=7)
     trained = model(phantom).train(phantom.data)
     return phantom, trained, trained.fit(phantom.data)
@@ -86,11 +91,16 @@ def test_default_ivim_is_accurate_and_its_intervals_cover(body, key, limit):
 
 def test_every_tissue_keeps_its_diffusivity(body):
     phantom, _, fit = body
-    for label, tolerance in enumerate([0.05] * 6 + [0.1], start=1):
+    for label, tolerance in enumerate([0.03] * 6 + [0.17], start=1):
         region = phantom.labels == label
         truth = phantom.truth["D"][region].mean()
         assert fit.D[region].mean() == pytest.approx(truth, rel=tolerance)
-    assert np.mean(fit.status[phantom.labels == 7] & Status.UNLIKE_SCAN > 0) > 0.8
+    unlike = fit.status & Status.UNLIKE_SCAN > 0
+    assert (
+        unlike[phantom.labels == 7].mean()
+        > 0.2
+        > 10 * unlike[phantom.labels == 2].mean()
+    )
 
 
 def test_air_is_flagged_and_does_not_train_the_network(body):

@@ -97,7 +97,7 @@ def test_fit_masks_indexes_pickles_and_predicts(name, method):
     )
     assert (fit.settings.fit_method, fit.settings.loss) == (method, "nlc")
     np.testing.assert_allclose(fit[1].predict(gtab, S0=2)[..., 0], 2)
-    assert len(fit.history) == (104 if method in METHODS[1:] else 0)
+    assert len(fit.history) == (105 if method in METHODS[1:] else 0)
 
 
 @pytest.mark.parametrize(("name", "method"), [c for c in CASES if c[0] in SCALAR])

@@ -88,6 +88,7 @@ def test_a_fixed_parameter_is_held_and_not_counted(method):
     np.testing.assert_allclose(fit.aic, 6 - 2 * fit.log_likelihood, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore::dipy_nlc.MisfitWarning")
 def test_aic_prefers_the_true_model():
     for signal, best in ((LIVER, 1), (np.exp(-B * 1e-3), 0)):
         data = noisy(signal, 200, 0.01)

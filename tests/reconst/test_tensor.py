@@ -60,6 +60,7 @@ def test_dipy_finds_peaks():
     assert angle(peaks.peak_dirs[some][:, 0], some) < 6
 
 
+@pytest.mark.filterwarnings("ignore::dipy_nlc.MisfitWarning")
 def test_signal_at_the_floor_gives_a_bounded_and_flagged_diffusivity():
     signal = np.where(PHANTOM.bvals == 0, 1000.0, 150)
     fit = NLCTensorModel(GTAB, 50, 8).fit(signal)

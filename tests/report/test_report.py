@@ -49,7 +49,10 @@ def case():
 @pytest.fixture(scope="module")
 def fit(case):
     gtab = trace_gradient_table(case.bvals)
-    return NLCADCModel(gtab, 25, 4, fit_method="mle").fit(case.data, case.labels > 0)
+    with pytest.warns(UserWarning, match="perfusion"):
+        return NLCADCModel(gtab, 25, 4, fit_method="mle").fit(
+            case.data, case.labels > 0
+        )
 
 
 @pytest.fixture(scope="module")

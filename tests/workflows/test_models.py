@@ -124,3 +124,26 @@ def test_mistakes_are_named(inputs, fit, options, cause):
     result = fit("a/dwi.nii", *inputs, *options)
     assert (result.status, result.folder.exists()) == (1, False)
     assert cause in result.err
+
+
+def test_the_table_has_each_regions_own_fit(inputs, fit):
+    result = fit("a/dwi.nii", *inputs, "--model", "mine.py:gamma", "--skip_robust")
+    row = result.json()["regions"][-1]
+    assert row["region_fit"] == pytest.approx(3, abs=4 * row["region_fit_std"])
+    assert [row["p10"], row["p90"]] == pytest.approx(
+        np.percentile(result.map("k"), [10, 90])
+    )
+    assert result.json()["settings"]["robust"] is False
+
+
+def test_a_misfit_opens_the_report_and_leads_the_index(inputs, run, save):
+    save("a/dwi.nii", add_noise(np.tile(1000 * np.exp(-B * 1e-3), (8, 8, 2, 1)), 4, 4))
+    result = run("fit", "*/dwi.nii", *inputs, "--model", "adc", "--fit_method", "mle")
+    assert [result.json(f"{x}/nlc")["verdict"]["cause"] for x in "ab"] == [
+        None,
+        "kurtosis",
+    ]
+    page = (result.folder / "b/report.html").read_text(encoding="utf-8")
+    assert page.index("does not describe") < page.index("Median SNR")
+    index = (result.folder / "index.html").read_text(encoding="utf-8")
+    assert index.index("./b/") < index.index("does not describe") < index.index("./a/")

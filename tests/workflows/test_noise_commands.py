@@ -76,8 +76,8 @@ def test_each_output_is_accepted_by_the_fit(run, fit, scan, save, phantom):
         assert used["floor"] == pytest.approx(noise["floor"], rel=0.03)
 
 
-def test_a_doubt_is_one_line_and_is_recorded(fit, scan):
-    result = fit(*scan, "--model", "adc", "--sigma", 2)
+def test_a_warning_is_one_line_and_is_recorded(fit, scan):
+    result = fit(*scan, "--sigma", 15)
     [line] = result.err.splitlines()
     assert line.startswith("WARNING: The given sigma contradicts")
     assert result.json()["warnings"] == [line.removeprefix("WARNING: ")]

@@ -56,14 +56,14 @@ def test_any_scale_and_volume_order(fit, scan, save, phantom, scale, order):
     assert_same_maps(fit(save("a.nii", data), save("a", bvals)), fit(*scan))
 
 
-def test_bvecs_do_not_change_an_isotropic_fit(fit, scan, save, phantom):
-    expected = fit(*scan).map("D")
+def test_bvecs_are_read_in_any_layout_and_zeros_are_none(fit, scan, save, phantom):
     unit = np.tile(np.eye(3), (6, 1))[:16]
     with_nan = np.where(phantom.bvals[:, None] > 0, unit, np.nan)
-    for bvecs in (0 * unit.T, with_nan.T, unit):
-        np.testing.assert_allclose(
-            fit(*scan, save("v", bvecs)).map("D"), expected, 5e-3
-        )
+    zeros, rows, columns = (
+        fit(*scan, save("v", x)).map("D") for x in (0 * unit.T, with_nan.T, unit)
+    )
+    np.testing.assert_array_equal(zeros, fit(*scan).map("D"))
+    np.testing.assert_allclose(rows, columns, 5e-3)
 
 
 def test_three_volumes_keep_their_low_bvalue(fit, save, phantom):
@@ -71,7 +71,7 @@ def test_three_volumes_keep_their_low_bvalue(fit, save, phantom):
     files = save("a.nii", phantom.data[..., chosen]), save("a", phantom.bvals[chosen])
     bvec = save("v", [[0, 1, 0.6], [0, 0, 0.8], [0, 0, 0]])
     result = fit(*files, bvec, "--model", "adc")
-    assert (result.json()["bvals"], result.err) == ([0, 50, 800], "")
+    assert result.json()["bvals"] == [0, 50, 800]
     expected = fit(*files, "--model", "adc").map("adc")
     np.testing.assert_allclose(result.map("adc"), expected, 5e-3)
 

@@ -10,7 +10,7 @@ from dipy_nlc.reconst.reader import assumed_noise
 from dipy_nlc.reconst.status import Status
 from dipy_nlc.scan.arrays import sample
 
-SAMPLE_VOXELS = 5000
+SAMPLE_VOXELS = 10_000
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,22 @@ class VoxelSample:
         return getattr(self.fit, self.fit.names[0])
 
 
-def sample_voxels(fit: Any, data: NDArray[np.float32]) -> VoxelSample:
-    """Return the same sample of a fit's voxels at every call."""
+def sample_voxels(
+    fit: Any, data: NDArray[Any], without: Status = Status.AT_FLOOR
+) -> VoxelSample:
+    """Return the same sample of a fit's voxels at every call.
+
+    Those with the flags ``without`` are left out, unless all have them.
+    """
     fitted = fit.mask & np.isfinite(fit.residual)
     if not fitted.any():
         raise ValueError("No voxel in the mask has data that can be fitted.")
-    tissue = fitted & (fit.status & int(Status.AT_FLOOR) == 0)
+    tissue = fitted & (fit.status & int(without) == 0)
     index = sample(tissue if tissue.any() else fitted, SAMPLE_VOXELS)
     part = fit[index]
     expected = assumed_noise(part.noise, fit.settings.loss).expected_magnitude(
         part.predict()
     )
-    return VoxelSample(part, data[index].astype(float), np.asarray(expected, float))
+    measured = data[index].astype(float)
+    measured[measured == 0] = part.noise.zero_level
+    return VoxelSample(part, measured, np.asarray(expected, float))

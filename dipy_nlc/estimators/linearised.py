@@ -1,0 +1,142 @@
+"""Each voxel's likelihood as a quadratic in the parameters other than S0.
+
+Taken at a smooth estimate, and not at a voxel's own noisy optimum, these add over
+voxels without the bias of voxelwise maximum likelihood.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal, gram, times
+from dipy_nlc.estimators.voxels import Voxels
+from dipy_nlc.models.standard import StandardScale
+
+_LONGEST_STEP = 1.0
+
+
+@dataclass(frozen=True)
+class Linearised:
+    """Quadratic log-likelihoods, on the standard scale.
+
+    Attributes
+    ----------
+    point, score : Tensor, shape (size, voxels)
+        Where each was taken, and its slope there, with S0 at its best.
+    information : Tensor, shape (size, size, voxels)
+    log_S0, S0_information : Tensor, shape (1, voxels)
+        The best S0 at that point, and how well it is known.
+    coupling : Tensor, shape (size, voxels)
+        How far the best log S0 falls as each parameter rises.
+    """
+
+    point: Tensor
+    score: Tensor
+    information: Tensor
+    log_S0: Tensor
+    S0_information: Tensor
+    coupling: Tensor
+
+    @classmethod
+    def at(
+        cls,
+        scale: StandardScale,
+        voxels: Voxels,
+        params: Tensor,
+    ) -> "Linearised":
+        """Linearise at these parameters."""
+        predicted, jacobian = scale.equation.linearise(params)
+        jacobian = jacobian[scale.equation.rows] * scale.slopes(params)[:, None]
+        score = -(jacobian * voxels.loss_and_slope(predicted)[1]).sum(1)
+        full = gram(jacobian, voxels.information(predicted))
+        own = full[0, :1] + 0.1  # which keeps S0 finite in air
+        coupling = full[0, 1:] / own
+        return cls(
+            scale.values(params),
+            score[1:] - coupling * score[:1],
+            full[1:, 1:] - own * coupling * coupling[:, None],
+            params[:1].log() + (score[:1] / own).clamp(-_LONGEST_STEP, _LONGEST_STEP),
+            own,
+            coupling,
+        )
+
+    @classmethod
+    def join(cls, parts: list["Linearised"]) -> "Linearised":
+        """Return several batches as one."""
+        rows = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(torch.cat(tensors, -1) for tensors in rows))
+
+    def __getitem__(self, index: Tensor | slice) -> "Linearised":
+        return Linearised(*(tensor[..., index] for tensor in vars(self).values()))
+
+    def params(self, scale: StandardScale, point: Tensor) -> Tensor:
+        """Return all the parameters, after a limited step towards another point."""
+        step = point - self.point
+        step = step * (_LONGEST_STEP / step.abs().amax(0)).clamp_max(1)
+        step = scale.values(scale.params(self.log_S0, self.point + step)) - self.point
+        return scale.params(
+            self.log_S0 - (self.coupling * step).sum(0), self.point + step
+        )
+
+    def capped(self, spread: float) -> tuple[Tensor, Tensor]:
+        """Return the information and score on the mean of tissue with this spread."""
+        stiffness = diagonal(torch.full_like(self.point, spread**-2))
+        both = Gaussian(self.point, cholesky(self.information + stiffness))
+        share = both.covariance() / spread**2
+        return (share[:, :, None] * self.information).sum(1), times(share, self.score)
+
+    def under(
+        self, mean: Tensor, std: Tensor, log_S0: tuple[Tensor, Tensor] | None = None
+    ) -> "Posteriors":
+        """Return the posteriors under diagonal Gaussians (size, components, voxels).
+
+        S0 has a flat prior, unless the mean and the variance of its log are given.
+        """
+        precision, offset = std**-2, mean - self.point[:, None]
+        information, score = self.information[:, :, None], self.score[:, None]
+        evidence: Tensor | float = 0.0
+        if log_S0 is not None:
+            excess, variance = (
+                self.log_S0 - log_S0[0],
+                log_S0[1] + 1 / self.S0_information,
+            )
+            coupling = self.coupling[:, None]
+            information = information + coupling * coupling[:, None] / variance
+            score = score + coupling * excess / variance
+            evidence = -(variance.log() + excess**2 / variance) / 2
+        total = information + diagonal(precision.expand_as(offset))
+        posterior = Gaussian(offset.flatten(1), cholesky(total.flatten(2)))
+        covariance = posterior.covariance().view_as(total)
+        step = times(covariance, score + offset * precision)
+        # Summed at the posterior's mean, no term is large at any SNR.
+        terms = step * (score - times(information, step) / 2)
+        terms = terms - (step - offset) ** 2 * precision / 2 - std.log()
+        evidence = evidence + terms.sum(0) - posterior.log_peak().view(terms.shape[1:])
+        return Posteriors(evidence, self.point[:, None] + step, covariance)
+
+
+class Posteriors(NamedTuple):
+    """Gaussians with their log-evidence, with components and voxels last."""
+
+    evidence: Tensor
+    mean: Tensor
+    covariance: Tensor
+
+    def and_also(self, other: "Posteriors") -> "Posteriors":
+        """Return the components of both."""
+        return Posteriors(
+            *(torch.cat(pair, -2) for pair in zip(self, other, strict=True))
+        )
+
+    def mixed(self, log_weights: Tensor) -> "Posteriors":
+        """Return one component, with the mixture's evidence and moments."""
+        evidence = self.evidence + log_weights
+        shares = evidence.softmax(0)
+        mean = (self.mean * shares).sum(-2, keepdim=True)
+        offsets = self.mean - mean
+        covariance = (self.covariance + offsets * offsets[:, None]) * shares
+        return Posteriors(
+            evidence.logsumexp(0, keepdim=True), mean, covariance.sum(-2, keepdim=True)
+        )

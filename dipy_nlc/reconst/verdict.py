@@ -1,0 +1,188 @@
+"""Whether the model and the floor describe a scan.
+
+Noise and motion average out of residuals that are pooled by shell and kind of tissue. A
+wrong model or floor does not.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dipy_nlc.models.scalar import ScalarEquation
+from dipy_nlc.noise.correlation import acquired_pixel
+from dipy_nlc.reconst.sample import VoxelSample
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.arrays import Floats
+
+_TOLERATED = 0.05  # of the signal, beyond its error, in a third of the tissue
+_TOLERATED_BETWEEN = 0.1  # the first and the last shell steer a fit more than others
+_ERRORS = 3
+_OVERSHOOT = 0.4  # standard deviations; the mean of a Gaussian's lower half
+_BRIGHTNESS_GROUPS, _DECAY_GROUPS, _LEAST_GROUP = 4, 3, 200
+_PERFUSION_FADED = 200  # s/mm²
+
+_ADVICE = {
+    "perfusion": "The likely cause is perfusion at the low b-values. Fit IVIM "
+    "(--model ivim), or leave out b below 200 (--b_range).",
+    "kurtosis": "The likely cause is kurtosis at the high b-values, which makes "
+    "diffusion look slower. Fit it (--kurtosis yes for IVIM, or --model kurtosis), or "
+    "leave out b above 1000 (--b_range).",
+    "floor left in": "The likely cause is a noise floor that is higher than the fit "
+    "allowed for. Use --loss nlc, and mark air or a void with --noise_mask.",
+    "floor too high": "The likely cause is a noise floor that was set too high. Check "
+    "any --sigma and --n_coils, or mark air or a void with --noise_mask.",
+    "other": "The likely cause is another gain or motion in those volumes, a wrong "
+    "b-value, or tissue that the model does not describe. Check the residuals, and try "
+    "--exclude_volumes, --b_range or another --model.",
+}
+
+
+class MisfitWarning(UserWarning):
+    """The model or the noise floor does not describe the scan."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether the model and the floor describe the data.
+
+    Attributes
+    ----------
+    misfit : float
+        The share of the signal by which a third of the tissue lies above (or, if
+        negative, below) the fit, beyond its error, in the worst shell.
+    b : float
+        That shell's b-value, in s/mm².
+    cause : str or None
+        None if the misfit is within 5%, or 10% in an inner shell. Otherwise
+        "perfusion", "kurtosis", "floor left in", "floor too high" or "other".
+    message : str or None
+        The same in plain words, with what to try.
+    """
+
+    misfit: float
+    b: float
+    cause: str | None = None
+    message: str | None = None
+
+
+def _tissues(brightness: Floats, decay: Floats) -> Iterator[NDArray[np.intp]]:
+    """Yield groups of like voxels, each with an equal share of the signal."""
+    order, most = np.argsort(brightness), max(len(brightness) // _LEAST_GROUP, 1)
+    across = min(most, _DECAY_GROUPS)
+    total, levels = (
+        np.cumsum(brightness[order]),
+        min(most // across, _BRIGHTNESS_GROUPS),
+    )
+    for group in np.split(
+        order, np.searchsorted(total, total[-1] * np.arange(1, levels) / levels)
+    ):
+        yield from filter(len, np.array_split(group[np.argsort(decay[group])], across))
+
+
+def _misfit(
+    acquisition: Acquisition,
+    residuals: Floats,
+    level: Floats,
+    slopes: Floats,
+    overlap: float,
+    witnesses: int,
+) -> Floats:
+    """Return a group's relative residual in each shell, less its error.
+
+    ``slopes`` is the (parameters, volumes) change of its mean signal. What these could
+    explain is the doing of a prior or a bound, and is taken out.
+    """
+    by_shell, repeats = acquisition.by_shell, np.bincount(acquisition.shells)
+    means = residuals.mean(0)
+    pooled = by_shell(means)
+    spread = by_shell((residuals**2).mean(0)) / repeats
+    noise = spread * overlap / len(residuals)
+    motion = by_shell((means - pooled[acquisition.shells]) ** 2) / (repeats - 1).clip(1)
+    changes = np.column_stack(
+        [by_shell(row) / (np.abs(row).max() or 1) for row in slopes]
+    )
+    pooled -= changes @ np.linalg.lstsq(changes, pooled, rcond=1e-3)[0]
+    # Noise differs between groups, so they vouch for each other. Motion does not.
+    error = np.sqrt(noise / witnesses + (motion - noise).clip(0))
+    # No fit can lie below the floor, though half the samples at it do.
+    size = np.abs(pooled) - (pooled < 0) * _OVERSHOOT * np.sqrt(spread)
+    beyond = np.where(size > _ERRORS * error, size - error, 0)
+    return np.sign(pooled) * beyond / by_shell(level)
+
+
+def _cause(
+    fit: Any, b: Floats, misfit: Floats, worst: np.intp, floor_share: float
+) -> str:
+    """Name the likely cause, given the floor's share of the last shell's signal."""
+    model = fit.settings.signal_model
+    has_blood = any(parameter.fraction for parameter in model.parameters)
+    if b[0] < _PERFUSION_FADED > b[1] and misfit[0] > _TOLERATED and not has_blood:
+        return "perfusion"
+    if b[worst] < b[-1] / 2:
+        return "other"
+    # Whatever lifts the last shell, the fit answers by overshooting those before it.
+    lifted, loss = (misfit[-1] or -misfit[worst]) > 0, fit.settings.loss
+    near_floor = floor_share**2 > abs(misfit[worst])
+    if not lifted:
+        return "floor too high" if near_floor and loss != "mse" else "other"
+    ignored = loss == "mse" or (
+        loss == "rician" and np.mean(fit.noise.base_n_coils) > 1.5
+    )
+    if (ignored and near_floor) or not fit.noise.floor_found:
+        return "floor left in"
+    return "other" if "K" in fit.names else "kurtosis"
+
+
+def judge(sample: VoxelSample, share: float) -> Verdict:
+    """Return the verdict on a fit, from a sample that is this share of its voxels."""
+    fit, expected = sample.fit, sample.expected.clip(1e-30)
+    model, acquisition = fit.settings.signal_model, Acquisition.of(fit.model.gtab)
+    maps = np.nan_to_num(
+        np.stack([getattr(fit, name) for name in fit.names], dtype=float)
+    )
+    equation = ScalarEquation(model, acquisition.bvals, None, fit.model.fixed).double()
+    signal, jacobian = (x.numpy() for x in equation.linearise(torch.from_numpy(maps)))
+    slopes = jacobian[equation.rows] * (signal / expected.T).clip(0, 1)
+    overlap = 1 + share * (np.prod(acquired_pixel(fit.noise.correlation)) - 1)
+    # The floor counts twice, as it is known only to about a tenth.
+    levels = np.maximum(2 * expected - signal.T, expected)
+    tissues = list(_tissues(signal.mean(0), getattr(fit, model.main.name)))
+    third, residuals = -(-len(tissues) // 3), sample.measured - expected
+    groups = np.sort(
+        [
+            _misfit(
+                acquisition,
+                residuals[k],
+                levels[k].mean(0),
+                slopes[..., k].mean(-1),
+                overlap,
+                third,
+            )
+            for k in tissues
+        ],
+        axis=0,
+    )
+    above, below = groups[-third].clip(0), groups[third - 1].clip(None, 0)
+    misfit, b = (
+        np.where(above > -below, above, below),
+        acquisition.by_shell(acquisition.bvals),
+    )
+    tolerated = np.r_[_TOLERATED, [_TOLERATED_BETWEEN] * (len(b) - 2), _TOLERATED]
+    worst = np.abs(misfit / tolerated).argmax()
+    size, at = float(misfit[worst]), float(b[worst])
+    if abs(size) <= tolerated[worst]:
+        return Verdict(size, at)
+    floor = np.mean(fit.noise.mean_floor(int(acquisition.bvals.argmax())))
+    cause = _cause(
+        fit, b, misfit, worst, floor / expected[:, acquisition.highest].mean()
+    )
+    message = (
+        f"The {model.name} does not describe this scan, so its maps are probably "
+        f"biased: at b = {at:.0f}, much of the tissue lies {abs(size):.0%} or more "
+        f"{'above' if size > 0 else 'below'} the fit. {_ADVICE[cause]}"
+    )
+    return Verdict(size, at, cause, message)
