@@ -45,7 +45,7 @@ def inside(phantom: Phantom) -> NDArray:
 
 
 def fit(phantom: Phantom, *, given: bool = True, **options: object) -> NLCIVIMFit:
-    """Fit a phantom's tissue, with its true noise or with nothing given."""
+    """Fit a phantom's tissue, with its true noise or with the estimated one."""
     noise = (phantom.sigma, phantom.n_coils) if given else ()
     gtab = nlc.trace_gradient_table(phantom.bvals)
     model = nlc.NLCIVIMModel(gtab, *noise, progress=False, **options)
@@ -180,7 +180,7 @@ def denoised(phantom: Phantom) -> Phantom:
 
 
 def noise() -> Table:
-    """Score the noise estimate and the default fit, with nothing given."""
+    """Score the noise estimate and the default fit, with the noise estimated."""
     yield [
         "`abdomen(...)`",
         "Then",
@@ -228,7 +228,7 @@ def noise() -> Table:
 
 
 def tensor() -> Table:
-    """Score both routes to a tensor in the fibres, with nothing given."""
+    """Score both routes to a tensor in the fibres, with the noise estimated."""
     yield [
         "N",
         "Route",
@@ -279,6 +279,7 @@ def volunteers() -> Table:
     yield [
         "Volunteer",
         "Liver D",
+        "Its region fit",
         "Least squares",
         "Liver f",
         "Spread of organs' D",
@@ -314,8 +315,13 @@ def volunteers() -> Table:
             for a, b in zip(odd, even, strict=True)
         ]
         liver = [1000 * f.D[organs == 2].mean() for f in whole]
+        pooled = nlc.NLCIVIMModel(nlc.trace_gradient_table(bvals)).fit_regions(
+            data, organs == 2
+        )
         values = [
-            *liver,
+            liver[0],
+            1000 * pooled.D[0],
+            liver[1],
             whole[0].perfusion_fraction[organs == 2].mean(),
             spread[0] / spread[1],
         ]
@@ -324,6 +330,14 @@ def volunteers() -> Table:
             *(f"{x:.2f}" for x in values),
             spans([scatter[0] / scatter[1]], 2),
         ]
+
+
+def print_table(rows: Table) -> None:
+    """Print rows as Markdown, each as soon as it is known."""
+    for number, row in enumerate(rows):
+        rule = "" if number else "\n" + "| --- " * len(row) + "|"
+        print(f"| {' | '.join(row)} |{rule}", flush=True)
+    print()
 
 
 def main() -> None:
@@ -335,13 +349,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", default=tables, help=", ".join(tables))
     for name in parser.parse_args().tables:
-        for number, row in enumerate(tables[name]()):
-            print(
-                f"| {' | '.join(row)} |"
-                + ("" if number else "\n" + "| --- " * len(row) + "|"),
-                flush=True,
-            )
-        print()
+        print_table(tables[name]())
 
 
 if __name__ == "__main__":

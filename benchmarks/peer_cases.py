@@ -13,7 +13,7 @@ from dipy_nlc import estimate_noise, trace_gradient_table
 from dipy_nlc.io.gradients import read_bvals
 from dipy_nlc.io.images import load_labels, load_series
 from dipy_nlc.noise.body import body_mask
-from dipy_nlc.simulation import Phantom, abdomen, uniform
+from dipy_nlc.simulation import Phantom, abdomen, patient, uniform
 
 REAL_DATA = "DIPY_NLC_REAL_DATA"
 ORGANS = {"Pancreas": 1, "Liver": 2, "Kidney": 3, "Spleen": 4}
@@ -80,7 +80,7 @@ def simulated(make: Callable[..., Phantom], **settings: object) -> Case:
     """Return the case of a phantom, scored against its truth outside air."""
     phantom = make(**settings)
     mask = phantom.truth["S0"] > 0
-    sigma = float(phantom.sigma)
+    sigma = float(np.median(phantom.sigma))
     task = Task(phantom.data, mask, phantom.bvals, sigma, phantom.n_coils)
     truth = np.array([phantom.truth[name] for name in ("D", "f", "D_star")])
     arguments = ", ".join(f"{name}={value!r}" for name, value in settings.items())
@@ -147,6 +147,7 @@ def volunteers() -> Case:
 
 
 CASES: Mapping[str, Callable[[], Case]] = {
+    "plain": partial(simulated, patient),
     "uniform": partial(simulated, uniform, model="ivim"),
     "abdomen": partial(simulated, abdomen),
     "rician": partial(simulated, abdomen, n_coils=1),

@@ -3,9 +3,13 @@
 Each peer is imported when it is called, so any of them may be absent.
 """
 
+import os
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +19,7 @@ from dipy.reconst.ivim import IvimModel
 from numpy.typing import NDArray
 
 from dipy_nlc import NLCIVIMModel, estimate_noise, trace_gradient_table
+from dipy_nlc.io.images import load_image, save_image
 
 PARAMETERS = ("D", "f", "D*")
 # Our default bounds, in the order of PARAMETERS.
@@ -22,6 +27,11 @@ LOW, HIGH = (0.0, 0.0, 0.005), (0.005, 1.0, 0.2)
 _RELATIVE_S0 = (0.5, 1.9)
 _SQUARE_MM = 1e-6  # in m², the unit of dmipy-fit
 _SEGMENT_B = 200  # s/mm², the default of OSIPI's wrappers
+IVIM_MRI_PYTHON = "IVIM_MRI_PYTHON"
+_IVIM_MRI = (
+    "from ivim.fit import bayes; bayes('dwi.nii.gz', 'dwi.bval', 'diffusive', "
+    "roi_file='roi.nii.gz', outbase='fit', spatial_prior=True)"
+)
 _PERFUSION_B = 50  # s/mm², below which the decay is mostly the blood's
 
 Array = NDArray[Any]
@@ -80,11 +90,22 @@ class Fitter:
 
 
 def _fit_ours(
-    task: Task, method: str | None = None, *, noise_given: bool = True
+    task: Task,
+    method: str | None = None,
+    *,
+    noise_given: bool = True,
+    neighbours: bool = True,
 ) -> Array:
     noise = (task.sigma, task.n_coils) if noise_given else (None, None)
     gtab = trace_gradient_table(task.bvals)
-    model = NLCIVIMModel(gtab, *noise, fit_method=method, device="cpu", progress=False)
+    model = NLCIVIMModel(
+        gtab,
+        *noise,
+        fit_method=method,
+        neighbours=neighbours,
+        device="cpu",
+        progress=False,
+    )
     fit = model.fit(task.data, task.mask)
     return np.array([fit.D, fit.perfusion_fraction, fit.D_star])[:, task.mask]
 
@@ -176,6 +197,34 @@ def _fit_ivimnet(task: Task) -> Array:
     return _zeros_as_failures(found)
 
 
+def _fit_denoised(task: Task) -> Array:
+    from dipy.denoise.localpca import mppca
+
+    gtab = trace_gradient_table(task.bvals)
+    model = NLCIVIMModel(gtab, loss="mse", fit_method="mle", progress=False)
+    fit = model.fit(mppca(task.data, patch_radius=2), task.mask)
+    return np.array([fit.D, fit.perfusion_fraction, fit.D_star])[:, task.mask]
+
+
+def _fit_ivim_mri(task: Task) -> Array:
+    """Fit the middle slice, by files, as the package needs its own environment."""
+    middle = task.mask.shape[2] // 2
+    plane, found = (
+        np.s_[:, :, middle : middle + 1],
+        np.full((3, *task.mask.shape), np.nan),
+    )
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        for stem, image in (("dwi", task.data), ("roi", task.mask)):
+            save_image(folder / f"{stem}.nii.gz", image[plane], np.eye(4))
+        np.savetxt(folder / "dwi.bval", task.bvals[None])
+        command = [os.environ[IVIM_MRI_PYTHON], "-c", _IVIM_MRI]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        for values, key in zip(found, ("D", "f", "Dstar"), strict=True):
+            values[plane] = load_image(folder / f"fit_{key}.nii.gz").data
+    return found[:, task.mask]
+
+
 def _zeros_as_failures(found: Array) -> Array:
     return np.where(found.any(0), found, np.nan)
 
@@ -189,6 +238,9 @@ _OSIPI = "original.OGC_AmsterdamUMC.LSQ_fitting"
 
 OURS = {
     "variational": Fitter("NLC variational", partial(_fit_ours, method="variational")),
+    "alone": Fitter(
+        "NLC variational, no neighbours", partial(_fit_ours, neighbours=False)
+    ),
     "autoencoder": Fitter("NLC autoencoder", partial(_fit_ours, method="autoencoder")),
     "mle": Fitter("NLC mle", partial(_fit_ours, method="mle")),
     "unaided": Fitter(
@@ -202,6 +254,8 @@ PEERS = {
     "dipy-adjusted": Fitter(
         "DIPY IvimModel, adjusted", partial(_fit_dipy, adjusted=True), "dipy", 1000
     ),
+    "mppca": Fitter("MP-PCA, then least squares", _fit_denoised, "dipy"),
+    "ivim-mri": Fitter("ivim-mri, spatial prior", _fit_ivim_mri),
     "osipi-lsq": Fitter(
         "OSIPI least squares", partial(_fit_osipi, method="least squares"), _OSIPI, 2000
     ),

@@ -1,6 +1,7 @@
 """Compare the accuracy and time of our IVIM fits with those of other packages.
 
 Install the peers, in an environment of their own, from benchmarks/requirements.txt.
+ivim-mri needs NumPy 1, so IVIM_MRI_PYTHON names the interpreter of yet another.
 Our fits run first, alone and on all cores. The peers, which do not use more than
 about one core each, then run side by side. Prints a Markdown table for each case.
 """
@@ -20,13 +21,14 @@ from itertools import islice
 import numpy as np
 from joblib import Parallel, cpu_count, delayed
 from peer_cases import CASES, REAL_DATA, Case, Row, simulated
-from peer_fitters import OURS, PEERS, Array, Fitter
+from peer_fitters import IVIM_MRI_PYTHON, OURS, PEERS, Array, Fitter
 
 from dipy_nlc.simulation import abdomen
 
 DEFAULT = "variational"
 # This case is for speed, and the other peers would add nothing to their other rows.
-PEERS_OF = {"million": ["dipy"]}
+PEERS_OF = {"million": ["dipy"], "plain": list(PEERS)}
+_VOXELWISE = [name for name in PEERS if name not in ("mppca", "ivim-mri")]
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def run(fitter: Fitter, case: Case) -> Result:
     for image, task, values in zip(maps, tasks, found, strict=True):
         image[:, task.mask] = values
     answered = np.isfinite(np.hstack(found)).all(0)
+    if fitter is PEERS["ivim-mri"]:  # it was given one slice
+        answered = answered[answered]
     return Result(maps, answered.size, int((~answered).sum()), *times)
 
 
@@ -114,6 +118,8 @@ def markdown(rows: list[Row]) -> str:
 def installed(names: list[str]) -> list[str]:
     """Return the peers that can be imported, and say which cannot."""
     found = [name for name in names if find_spec(PEERS[name].module.partition(".")[0])]
+    if IVIM_MRI_PYTHON not in os.environ:
+        found = [name for name in found if name != "ivim-mri"]
     if missing := [name for name in names if name not in found]:
         print(f"Not installed, so left out: {', '.join(missing)}", file=sys.stderr)
     return found
@@ -160,7 +166,7 @@ def main(argv: list[str] | None = None) -> None:
         }
 
     entrants = {
-        name: [peer for peer in peers if peer in PEERS_OF.get(name, PEERS)]
+        name: [peer for peer in peers if peer in PEERS_OF.get(name, _VOXELWISE)]
         for name in cases
     }
     finished = Parallel(options.jobs, return_as="generator", batch_size=1)(

@@ -1,11 +1,11 @@
-"""Draw the README's picture: the simulated abdomen, and two fits of it."""
+"""Draw the README's picture: a simulated patient, and two fits of it."""
 
 import argparse
 
 from matplotlib.figure import Figure
 
 from dipy_nlc import NLCIVIMModel, trace_gradient_table
-from dipy_nlc.simulation import abdomen
+from dipy_nlc.simulation import patient
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", help="the PNG file to write")
     picture = parser.parse_args().picture
-    scan = abdomen()
+    scan = patient()
     gtab = trace_gradient_table(scan.bvals)
     maps = {"Truth": (scan.truth["D"], scan.truth["f"])}
     for name, options in {
@@ -28,7 +28,7 @@ def main() -> None:
     for k, row in enumerate(figure.subplots(1, 6).reshape(2, 3)):
         label, factor, top, colours = scales[k]
         for axes, (name, pair) in zip(row, maps.items(), strict=True):
-            shown = factor * pair[k][4:-4, 10:-10, 4].T
+            shown = factor * pair[k][4:-4, 7:-7, 4].T
             image = axes.imshow(shown, vmin=0, vmax=top, cmap=colours)
             axes.set(title=name, xticks=[], yticks=[])
         figure.colorbar(image, ax=row, label=label, shrink=0.75, pad=0.02)

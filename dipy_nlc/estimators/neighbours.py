@@ -23,7 +23,14 @@ from dipy_nlc.estimators.local_prior import (
     NeighbourNetwork,
     under_scan_prior,
 )
-from dipy_nlc.estimators.pooling import LEVELS, Lattice, Level, as_rows, solve
+from dipy_nlc.estimators.pooling import (
+    LEVELS,
+    Lattice,
+    Level,
+    as_columns,
+    as_rows,
+    solve,
+)
 from dipy_nlc.estimators.posterior import posterior
 from dipy_nlc.estimators.scatter import Weighed
 from dipy_nlc.models.scalar import ScalarEquation
@@ -34,7 +41,7 @@ _STEPS, _BATCH, _VOXELS_PER_STEP = 80, 512, 50  # of training, in each round
 # On the standard scale:
 _TEXTURE = 0.15  # the spread within a tissue, which caps one voxel's say
 _LINEAR = 0.1  # how far a linearisation holds
-_GIVE_BACK, _GIVE_BACK_STEPS, _GIVE_BACK_FIT = 0.05, 3, 0.5
+_GIVE_BACK, _GIVE_BACK_STEPS, _GIVE_BACK_FIT = 0.045, 2, 0.5
 _SHARING = 12  # how many neighbours share a voxel's motion
 
 
@@ -118,11 +125,11 @@ class Neighbourhood:
         centre = self._scale.values(self._typical)
 
         def guide(sums: Tensor) -> Tensor:
-            return as_rows(
+            return as_columns(
                 amplitude, *self._each(lambda part: solve(sums[part], centre))
             )
 
-        levels = [Level(0, rows, *[as_rows(amplitude)] * 2)]
+        levels = [Level(0, rows, *[as_columns(amplitude)] * 2)]
         sums: list[Tensor] = []
         for number in range(LEVELS):
             sums.append(
@@ -308,7 +315,7 @@ class Neighbourhood:
     ) -> Tensor:
         """Step along the score that is left around each voxel, the voxel included."""
         errors = (std[self._equation.rows] / self._scale.slopes(params))[1:]
-        guide = as_rows(amplitude, self._scale.values(params), errors**2)
+        guide = as_columns(amplitude, self._scale.values(params), errors**2)
         kernel = nn.functional.pad(kernel[:, :-1], (0, 1), value=_GIVE_BACK_FIT)
         still = torch.zeros_like(errors[:, :1])
 

@@ -55,10 +55,15 @@ class Lattice:
         return self._grid.take(self._flat[index, None] + self._offsets * 2**level)
 
 
-def as_rows(*parts: Tensor) -> Tensor:
-    """Return tensors (..., voxels) as one row for each voxel, and a last one of 0."""
+def as_columns(*parts: Tensor) -> Tensor:
+    """Return tensors (..., voxels) as a column for each voxel, and a last of 0."""
     columns = torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
-    return nn.functional.pad(columns.T, (0, 0, 0, 1)).contiguous()
+    return nn.functional.pad(columns, (0, 1))
+
+
+def as_rows(*parts: Tensor) -> Tensor:
+    """Return ``as_columns`` transposed, which is quicker to sum over neighbours."""
+    return as_columns(*parts).T.contiguous()
 
 
 def solve(sums: Tensor, centre: Tensor, spread: float = 1) -> tuple[Tensor, Tensor]:
@@ -87,7 +92,7 @@ class Level:
     number : int
     rows : Tensor, shape (voxels + 1, columns)
         What is summed.
-    own, theirs : Tensor, shape (voxels + 1, 1 + 2 * size)
+    own, theirs : Tensor, shape (1 + 2 * size, voxels + 1)
         The log amplitude, a fit and its variances: of each voxel as the centre, and as
         a neighbour.
     """
@@ -106,12 +111,20 @@ class Level:
         difference in log amplitude, and on that between the fits in their errors.
         """
         neighbours = lattice.neighbours(self.number, index)
-        theirs = nn.functional.embedding(neighbours, self.theirs).permute(2, 0, 1)
-        own, size = self.own[index].T[..., None], (len(theirs) + 1) // 2
+        flat, own, size = (
+            neighbours.flatten(),
+            self.own[:, index, None],
+            len(self.own) // 2,
+        )
+        theirs = [row.index_select(0, flat).view_as(neighbours) for row in self.theirs]
         distance = lattice.axes @ kernel[:3] + kernel[3] * (theirs[0] - own[0]) ** 2
-        for k in range(1, size):
-            variance = theirs[k + size - 1] + (own[k + size - 1] + _ALIKE**2)
-            distance = distance + kernel[4] * ((theirs[k] - own[k]) ** 2 / variance)
+        if size:
+            gaps = sum(
+                (theirs[k] - own[k]).square_()
+                / (theirs[k + size] + (own[k + size] + _ALIKE**2))
+                for k in range(1, size + 1)
+            )
+            distance = distance + kernel[4] * gaps
         return neighbours, (-distance.clamp_max(30)).exp()
 
     def ring(self, lattice: Lattice, kernel: Tensor, index: Tensor | slice) -> Tensor:

@@ -154,7 +154,7 @@ class TissuePrior(nn.Module):
         return mean, variance, log_weight
 
     def is_unusual(self, unconstrained: Tensor, brightness: Tensor) -> Tensor:
-        """Mark the (parameters, voxels) for which the broad component counts tenfold."""
+        """Mark (parameters, voxels) at which the broad component counts tenfold."""
         terms = (
             self.coefficients(self.table)
             @ self.features(unconstrained[None], brightness)[0]

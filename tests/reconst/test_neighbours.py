@@ -50,7 +50,7 @@ def test_pools_reach_their_window_but_never_the_voxel_itself(pixel):
     count = places.shape[1]
     lattice = Lattice(places, torch.ones(count, dtype=torch.bool), pixel)
     rows = as_rows((torch.arange(count) == count // 2).float())
-    guide, blind = torch.zeros_like(rows), 0
+    guide, blind = torch.zeros(1, count + 1), 0
     for number in range(LEVELS):
         ring = Level(number, rows, guide, guide).ring(
             lattice, torch.zeros(5), slice(count)
