@@ -1,6 +1,7 @@
 """Measure the accuracy figures of the manual, as Markdown tables.
 
-    python benchmarks/accuracy.py [ivim lesions regions noise tensor volunteers]
+    python benchmarks/accuracy.py [ivim lesions regions noise tensor kurtosis
+                                   volunteers]
 
 Each phantom is drawn with three seeds, and a cell holds the range or the worst of them.
 The volunteers need DIPY_NLC_REAL_DATA.
@@ -17,6 +18,7 @@ import nibabel as nib
 import numpy as np
 from dipy.core.gradients import gradient_table
 from dipy.denoise.localpca import mppca
+from dipy.reconst.dki import DiffusionKurtosisModel
 from dipy.reconst.dti import TensorModel
 from numpy.typing import ArrayLike, NDArray
 
@@ -274,6 +276,27 @@ def tensor() -> Table:
             ]
 
 
+def kurtosis() -> Table:
+    """Fit DIPY's kurtosis tensor to the fibres, whose true MK is 0."""
+    yield ["N", "Median MK: raw", "MP-PCA", "Corrected"]
+    for n_coils in (1, 8):
+        rows = []
+        for seed in SEEDS:
+            phantom = fibres(shape=(32, 32, 5), n_coils=n_coils, seed=seed)
+            gtab, ring = (
+                gradient_table(phantom.bvals, bvecs=phantom.bvecs),
+                phantom.labels == 1,
+            )
+            series = (
+                phantom.data,
+                mppca(phantom.data),
+                nlc.correct_noise_floor(phantom.data, gtab),
+            )
+            fits = (DiffusionKurtosisModel(gtab).fit(x[ring][::4]) for x in series)
+            rows.append([np.median(fit.mk()) for fit in fits])
+        yield [str(n_coils), *(f"{x:.2f}" for x in np.mean(rows, 0))]
+
+
 def volunteers() -> Table:
     """Compare the default fit with least squares on three breathing volunteers."""
     yield [
@@ -344,7 +367,7 @@ def main() -> None:
     """Print the tables that are asked for."""
     tables = {
         table.__name__: table
-        for table in (ivim, lesions, regions, noise, tensor, volunteers)
+        for table in (ivim, lesions, regions, noise, tensor, kurtosis, volunteers)
     }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("tables", nargs="*", default=tables, help=", ".join(tables))

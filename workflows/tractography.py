@@ -24,6 +24,7 @@ from dipy.reconst.csdeconv import (
     response_from_mask_ssst,
 )
 from dipy.reconst.dti import TensorModel
+from dipy.segment.mask import median_otsu
 from dipy.tracking.stopping_criterion import BinaryStoppingCriterion
 from dipy.tracking.streamline import Streamlines, transform_streamlines
 from dipy.tracking.tracker import deterministic_tracking
@@ -35,7 +36,6 @@ from numpy.typing import NDArray
 from dipy_nlc import correct_noise_floor, estimate_noise
 from dipy_nlc.io.gradients import read_bvals, read_bvecs
 from dipy_nlc.io.images import load_mask, load_series
-from dipy_nlc.noise.body import body_mask
 from dipy_nlc.simulation import Phantom, crossing_fibres
 
 RESPONSE_VOXELS = 300
@@ -147,7 +147,8 @@ def main(arguments: list[str] | None = None) -> None:
             parser.error(str(error))
     gtab = gradient_table(bvals, bvecs=bvecs)
     noise = estimate_noise(data, gtab)
-    mask = body_mask(data, bvals, noise) if mask is None else mask
+    if mask is None:  # the body would seed streamlines in the scalp
+        mask = median_otsu(data[..., bvals.argmin()], median_radius=3, numpass=2)[1]
 
     series = {"raw": data}
     if phantom is not None:

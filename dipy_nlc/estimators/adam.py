@@ -50,7 +50,8 @@ def minimise(
     squares = [torch.zeros_like(parameter) for parameter in parameters]
     counts = [parameter.new_zeros(()) for parameter in parameters]
     history = []
-    bar = trange(steps, desc="Training", unit="step", leave=False, disable=not progress)
+    hidden = None if progress else True  # None shows it on a terminal only
+    bar = trange(steps, desc="Training", unit="step", leave=False, disable=hidden)
     for step in bar:
         with torch.enable_grad():
             loss = loss_at(step)

@@ -58,7 +58,8 @@ class Lattice:
 def as_columns(*parts: Tensor) -> Tensor:
     """Return tensors (..., voxels) as a column for each voxel, and a last of 0."""
     columns = torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
-    return nn.functional.pad(columns, (0, 1))
+    # A voxel that has overflowed must not pass that on.
+    return nn.functional.pad(columns.nan_to_num(0, 0, 0), (0, 1))
 
 
 def as_rows(*parts: Tensor) -> Tensor:

@@ -87,6 +87,7 @@ def weighted_draws(
     points = [_points(count * max(size, 4), size, device) for count in counts]
     draws = draw(equation, voxels, list(zip(proposals, points, strict=True)))
     log_weights = draws.log_weights + prior.log_prob(draws.free, voxels.brightness)
+    log_weights = log_weights.nan_to_num(-1e30)  # where a wild sample overflows
     log_weights = (log_weights - log_weights.amax(0)).clamp_min(-40)
     return draws, log_weights.softmax(0)[:, None]
 

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -61,10 +61,12 @@ class Trained:
             "trained_for": self.trained_for,
             "sha256": _checksum(tensors),
         }
-        with TemporaryDirectory(dir=Path(path).parent, prefix=".partial-") as folder:
-            partial = Path(folder, "network")
+        partial = Path(path).with_name(f".partial-{uuid.uuid4().hex}")
+        try:
             partial.write_bytes(serialise(tensors, {_KEY: json.dumps(header)}))
             partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Trained":

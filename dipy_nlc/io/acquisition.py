@@ -14,10 +14,14 @@ from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.gradients import check_bvals, trace_gradient_table
 
 _LOW_B = 50  # s/mm²; up to here, scanners often write no direction
+_EQUAL_WITHIN = 1.03  # more than rounding to two decimals leaves
 
 
 def read_acquisition(
-    files: Mapping[str, Path], excluded: Sequence[int], b_range: Sequence[float] | None
+    files: Mapping[str, Path],
+    excluded: Sequence[int],
+    b_range: Sequence[float] | None,
+    vector_length: str | None,
 ) -> Acquisition:
     """Read and check a subject's b-values and vectors, without reading its image."""
     count = count_volumes(files["dwi"])
@@ -36,15 +40,17 @@ def read_acquisition(
     bvals = read_bvals(files["bval"], count)
     with naming(files["bval"]):
         check_bvals(trace_gradient_table(bvals))
-        if b_range:
+    bvecs = read_bvecs(files["bvec"], count) if "bvec" in files else None
+    if bvecs is not None and vector_length == "scale":
+        bvals = bvals * np.where(bvecs.any(1), (bvecs**2).sum(1), 1)
+    if b_range:
+        with naming(files["bval"]):
             used &= _within(bvals, *b_range)
-    volumes = np.flatnonzero(used)
-    if "bvec" not in files:
-        return Acquisition(bvals[used], numbers=volumes)
-    bvecs = read_bvecs(files["bvec"], count)[used]
-    with naming(files["bvec"]):
-        _check_vectors(bvecs, bvals[used], volumes)
-    return Acquisition(bvals[used], bvecs, volumes)
+    acquisition = Acquisition(bvals, bvecs, np.arange(count))[used]
+    if bvecs is not None:
+        with naming(files["bvec"]):
+            _check_vectors(acquisition, vector_length)
+    return acquisition
 
 
 def _within(bvals: NDArray[np.float64], low: float, high: float) -> NDArray[np.bool_]:
@@ -60,23 +66,31 @@ def _within(bvals: NDArray[np.float64], low: float, high: float) -> NDArray[np.b
     return inside
 
 
-def _check_vectors(
-    bvecs: NDArray[np.float64], bvals: NDArray[np.float64], volumes: NDArray[np.intp]
-) -> None:
-    lengths = np.linalg.norm(bvecs, axis=1)
-    weighted = bvals > _LOW_B
+def _check_vectors(acquisition: Acquisition, vector_length: str | None) -> None:
+    lengths = np.linalg.norm(np.asarray(acquisition.bvecs), axis=1)
+    weighted = ~acquisition.unweighted & (acquisition.bvals > _LOW_B)
     # Converters give a derived image no vector, or an impossible one.
-    undirected = weighted & ((lengths == 0) | (lengths > 1.5))
+    undirected = weighted & ((lengths == 0) | ((lengths > 1.5) & (not vector_length)))
     if undirected.any() and np.any(weighted & ~undirected):
-        listed = " ".join(map(str, volumes[undirected]))
+        listed = " ".join(map(str, np.asarray(acquisition.numbers)[undirected]))
         raise ValueError(
             f"volumes {listed} (counted from 0) have no direction though the others "
             "do, so they look like derived trace images. Leave them out with "
-            f"--exclude_volumes {listed}, or give no b-vectors if they were measured."
+            f"--exclude_volumes {listed}."
         )
-    if np.any(weighted & (lengths > 0) & (np.abs(lengths - 1) > 0.02)):
+    lengths = lengths[weighted & (lengths > 0)]
+    if vector_length or not lengths.size:
+        return
+    if lengths.max() > _EQUAL_WITHIN * lengths.min():
+        raise ValueError(
+            f"the b-vectors' lengths run from {lengths.min():.3g} to "
+            f"{lengths.max():.3g}, and may or may not encode b. Give --vector_length "
+            "scale to multiply each b-value by its squared length, or --vector_length "
+            "ignore if the b-values are right as they stand."
+        )
+    if np.abs(lengths - 1).max() > 0.02:
         warnings.warn(
-            "Some b-vectors are not of unit length. If their length scales the "
-            "b-value, write the scaled b-values; they are used as they stand.",
+            "The b-vectors are not of unit length. The b-values are used as they "
+            "stand; if the length scales them, give --vector_length scale.",
             stacklevel=2,
         )

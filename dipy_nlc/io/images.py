@@ -126,7 +126,8 @@ def check_same_grid(image: Scan, like: Scan) -> None:
     if shift > _GRID_TOLERANCE * voxel_sizes(like.affine).min():
         raise ValueError(
             f"{image.path}: on another grid than {like.path}, as their affines differ "
-            f"by up to {shift:.3g} mm; resample it, or save it with the scan's affine."
+            f"by up to {shift:.3g} mm. Resample it; copying the scan's affine would "
+            "move or mirror it."
         )
 
 

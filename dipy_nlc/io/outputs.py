@@ -2,17 +2,19 @@
 
 import glob
 import os
-import tempfile
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from dipy_nlc.io.paths import PathLike
 from dipy_nlc.io.sidecars import read_sidecar
 
 SUPERSEDED = "superseded"
 _PARTIAL = ".partial-"
+_LOCK = ".dipy_nlc.lock"
 
 
 def check_outputs(
@@ -67,6 +69,32 @@ def check_outputs(
 
 
 @contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of an output folder, and leave no trace of having done so."""
+    _check_writable(folder)
+    real = folder.resolve()
+    made = [path for path in (real, *real.parents) if not path.exists()]
+    real.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(real / _LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise ValueError(
+            f"{folder}: another run is writing here. Wait for it, or choose another "
+            "--out_dir."
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows removes it on release instead
+            (real / _LOCK).unlink()
+        lock.release()
+        for path in made:
+            with suppress(OSError):  # unless it is empty
+                path.rmdir()
+
+
+@contextmanager
 def whole_outputs(paths: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
     """Yield temporary paths, and give the files their names once all are written.
 
@@ -94,7 +122,17 @@ def whole_outputs(paths: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
                 f"{_PARTIAL}{'?' * 8}-{glob.escape(path.name)}"
             ):
                 left.unlink(missing_ok=True)
-        yield partial
+        try:
+            yield partial
+        except OSError as error:
+            begun = [paths[key] for key, path in partial.items() if path.exists()]
+            latest = max(
+                begun,
+                key=lambda x: _written(x, prefix),
+                default=paths[next(iter(paths))],
+            )
+            name = str(error.filename or latest).replace(prefix, "")
+            raise OSError(error.errno, error.strerror or str(error), name) from error
         # Old files go first, so that a kill never leaves a mix of two runs.
         for path in reversed(list(paths.values())):
             path.unlink(missing_ok=True)
@@ -108,7 +146,10 @@ def whole_outputs(paths: Mapping[str, Path]) -> Iterator[dict[str, Path]]:
 
 def relative_name(path: Path, folder: Path) -> str:
     """Return how a sidecar in `folder` names a file, so that both can be moved."""
-    return Path(os.path.relpath(path, folder)).as_posix()
+    try:
+        return Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:  # on another drive
+        return path.absolute().as_posix()
 
 
 def set_aside(paths: Iterable[Path], folder: Path) -> list[Path]:
@@ -146,6 +187,10 @@ def retire_outputs(sidecar: Path, *, keep: Collection[Path] = ()) -> list[str]:
     return []
 
 
+def _written(path: Path, prefix: str) -> int:
+    return path.with_name(prefix + path.name).stat().st_mtime_ns
+
+
 def _identity(path: Path) -> tuple[int, int]:
     """Return what stays the same through links and spellings of one file."""
     status = path.stat()
@@ -156,7 +201,10 @@ def _check_writable(folder: Path) -> None:
     folder = folder.resolve()
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        # On Windows, tempfile would take a refusal for a name in use, and try others.
+        probe = nearest / f"{_PARTIAL}{uuid.uuid4().hex}"
+        probe.touch(exist_ok=False)
+        probe.unlink()
     except OSError as error:
         raise ValueError(
             f"{folder}: the output folder cannot be written ({error.strerror})."

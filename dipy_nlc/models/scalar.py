@@ -12,6 +12,7 @@ from torch import Tensor
 from dipy_nlc.models.bounds import Bounds, complete_bounds, feasible_bounds
 from dipy_nlc.models.description import Parameter, SignalModel
 from dipy_nlc.models.equation import SignalEquation, column, decay
+from dipy_nlc.scan.acquisition import Acquisition
 
 _AT_BOUND, _NEAR_BOUND = 0.005, 0.06  # of the range
 _PILED = 1.4  # standard deviations; half a Gaussian has its mean at 1.32
@@ -63,10 +64,11 @@ class ScalarEquation(SignalEquation):
         }
         # A compartment shows only at b-values by which it has not all decayed.
         bvals = np.asarray(bvals, float)
+        weighted = bvals[~Acquisition(bvals).unweighted]
         self.unsampled = [
             p
             for p in self.fitted
-            if p.fraction and not ((bvals > 0) & (bvals * p.bounds[0] < 1)).any()
+            if p.fraction and not (weighted * p.bounds[0] < 1).any()
         ]
         shares = np.array([self._typical_share(p) for p in self.fitted])
         self._keep(

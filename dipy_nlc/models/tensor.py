@@ -71,7 +71,11 @@ class TensorEquation(SignalEquation):
     def __init__(self, bvals: ArrayLike, bvecs: ArrayLike) -> None:
         super().__init__()
         x, y, z = np.transpose(bvecs)
-        products = np.array([x * x, 2 * x * y, y * y, 2 * x * z, 2 * y * z, z * z])
+        products = np.array(
+            [x * x, 2 * x * y, y * y, 2 * x * z, 2 * y * z, z * z], float
+        )
+        # Weighting without a direction, as from imaging gradients, counts as isotropic.
+        products[[0, 2, 5]] += ~np.any(bvecs, axis=1) / 3
         design = -(np.asarray(bvals) * products).T
         solver = np.linalg.pinv(np.c_[np.ones(len(design)), design])
         self._keep(

@@ -16,7 +16,7 @@ _GHOST_LEVEL = 0.015  # of the brightest tissue
 
 
 def _low_b_mean(data: NDArray[Any], bvals: NDArray[Any]) -> tuple[NDArray[Any], int]:
-    volumes = np.flatnonzero(Acquisition(bvals).unweighted)
+    volumes = np.flatnonzero(Acquisition(bvals).bright)
     total = np.zeros(data.shape[:-1], np.float32)
     with np.errstate(invalid="ignore", over="ignore"):
         for volume in volumes:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from dipy_nlc.likelihood.moments import floor_mean
 from dipy_nlc.noise.profile import LEAST_STEP, SIGNIFICANT, Profile, significant
 from dipy_nlc.noise.residuals import Residuals
 from dipy_nlc.scan.arrays import Floats, Mask
@@ -17,6 +18,8 @@ from dipy_nlc.scan.arrays import Floats, Mask
 _NUDGE = 0.03  # in a logarithm, for derivatives
 _COIL_RANGE = (0.3, 200.0)
 _ITERATIONS = 8
+_BENEATH = 0.7  # of the floor, at the highest b
+_UNKNOWN = 3.0  # as an error of log N
 
 
 @dataclass(frozen=True)
@@ -161,4 +164,8 @@ def _fit(
     profile = Profile(n_coils and float(np.exp(x[1])), ratio / ratio.max(), ones)
     # A poor fit has systematic errors, which more boxes do not average away.
     error = 0.0 if fixed else np.hypot(covariance[1, 1] ** 0.5, (dispersion - 1) / 2)
+    # With all tissue beneath it, any floor would give the same, even scatter.
+    last = boxes.levels[..., shell == shell.max()].mean(-1) / np.exp(log_sigma)[:, None]
+    if not fixed and np.median(last) < _BENEATH * floor_mean(np.exp(x[1])):
+        return TissueFit(replace(profile, n_coils=n_coils), _UNKNOWN)
     return TissueFit(profile, float(error))

@@ -108,7 +108,7 @@ class NLCIVIMModel(NLCModel[NLCIVIMFit]):
             )
 
     def _solver(self, equation: Any) -> Solver:
-        first = Acquisition(np.sort(self._acquisition.bvals)).shells == 0
+        first = Acquisition(np.sort(self._acquisition.bvals)).unweighted
         return partial(
             segmented, equation, column(first).to(equation.bvals), self.b_split
         )

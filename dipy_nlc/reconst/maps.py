@@ -17,7 +17,8 @@ from dipy_nlc.scan.arrays import Index, Mask
 def _rows(values: torch.Tensor, unit: NDArray[Any]) -> NDArray[Any]:
     """Return (parameters, voxels) with a row for each voxel, and S0 in image units."""
     array = values.cpu().numpy()
-    return np.column_stack([array[0] * unit, *array[1:]])
+    S0 = np.minimum(array[0] * unit, np.finfo(np.float32).max)
+    return np.column_stack([S0, *array[1:]])
 
 
 @dataclass(frozen=True)

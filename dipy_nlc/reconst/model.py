@@ -82,7 +82,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
     refine : bool, optional
         False returns the network's raw output, without the steps that finish it.
     progress : bool, optional
-        Whether long fits show a progress bar.
+        Whether long fits show a progress bar, on a terminal or in a notebook.
     """
 
     signal_model: SignalModel

@@ -109,7 +109,7 @@ class VoxelReader:
         finite = np.isfinite(values).all(0)
         values[:, ~finite] = 0
         values[(values == 0) & values.any(0)] = self.noise.zero_level
-        low = values[self.acquisition.unweighted].mean(0)
+        low = values[self.acquisition.bright].mean(0)
         return values, np.maximum(low, values.mean(0)), finite
 
     def read(self, index: Index, status: NDArray[Any] | None = None) -> Batch:

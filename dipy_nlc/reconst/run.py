@@ -120,7 +120,11 @@ def with_neighbours(
 
 def with_progress(results: Results, total: int, *, shown: bool) -> Results:
     """Pass results on, and count their voxels in a progress bar."""
-    options: dict[str, Any] = {"leave": False, "delay": 1, "disable": not shown}
+    options: dict[str, Any] = {
+        "leave": False,
+        "delay": 1,
+        "disable": None if shown else True,
+    }
     with tqdm(total=total, desc="Fitting", unit="voxel", **options) as bar:
         for result in results:
             bar.update(len(result[1]))

@@ -32,7 +32,8 @@ _ADVICE = {
     "diffusion look slower. Fit it (--kurtosis yes for IVIM, or --model kurtosis), or "
     "leave out b above 1000 (--b_range).",
     "floor left in": "The likely cause is a noise floor that is higher than the fit "
-    "allowed for. Use --loss nlc, and mark air or a void with --noise_mask.",
+    "allowed for. Use --loss nlc, check any --sigma and --n_coils, or mark air or a "
+    "void with --noise_mask.",
     "floor too high": "The likely cause is a noise floor that was set too high. Check "
     "any --sigma and --n_coils, or mark air or a void with --noise_mask.",
     "other": "The likely cause is another gain or motion in those volumes, a wrong "
@@ -132,7 +133,9 @@ def _cause(
     ignored = loss == "mse" or (
         loss == "rician" and np.mean(fit.noise.base_n_coils) > 1.5
     )
-    if (ignored and near_floor) or not fit.noise.floor_found:
+    if (
+        near_floor and (ignored or fit.noise.source == "user")
+    ) or not fit.noise.floor_found:
         return "floor left in"
     return "other" if "K" in fit.names else "kurtosis"
 
@@ -144,7 +147,9 @@ def judge(sample: VoxelSample, share: float) -> Verdict:
     maps = np.nan_to_num(
         np.stack([getattr(fit, name) for name in fit.names], dtype=float)
     )
-    equation = ScalarEquation(model, acquisition.bvals, None, fit.model.fixed).double()
+    equation = ScalarEquation(
+        model, acquisition.bvals, fit.model.bounds, fit.model.fixed
+    ).double()
     signal, jacobian = (x.numpy() for x in equation.linearise(torch.from_numpy(maps)))
     slopes = jacobian[equation.rows] * (signal / expected.T).clip(0, 1)
     overlap = 1 + share * (np.prod(acquired_pixel(fit.noise.correlation)) - 1)

@@ -39,7 +39,7 @@ def plot_noise(
     # The square root brings out ghosts, which must stay out of the air.
     axes, image = (
         row[0],
-        np.sqrt(plane[..., Acquisition(bvals).unweighted].mean(-1).clip(min=0)),
+        np.sqrt(plane[..., Acquisition(bvals).bright].mean(-1).clip(min=0)),
     )
     view.show(axes, image, 0, "gray", vmin=0, vmax=np.percentile(image, 99.5))
     inside = view.cut(fit.mask, index)

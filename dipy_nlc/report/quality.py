@@ -11,7 +11,9 @@ from dipy_nlc.scan.acquisition import Acquisition
 
 _TROUBLE = Status.BAD_DATA | Status.NO_SIGNAL | Status.EXCESS_SCATTER | Status.OUTLIER
 _LOW_SNR = 5
-_STRAY_VOLUME = 0.1  # of S0
+_LOW_POOLED_SNR = 20  # times the root of the number of volumes
+_STRAY_VOLUME, _STRAY_RATIO = 0.1, 6  # of S0, and times the median offset
+_MOSTLY_TROUBLED = 0.8
 _FEWEST_PEERS = 3
 # Figure, its name, and the ratios to the study's median that are still ordinary.
 _ORDINARY = (
@@ -43,7 +45,8 @@ def measure_quality(
         "voxels" in the mask; the median "snr" (S0 over sigma), "misfit" (residual
         over S0) and "diffusivity" (mm²/s); "share_troubled", of voxels with bad
         data, excess scatter or an outlier; and the "worst_volume", with its mean
-        "worst_offset" from the fit as a share of S0.
+        "worst_offset" from the fit as a share of S0, beside the "usual_offset" of all
+        "volumes".
     """
     s0 = np.maximum(sample.s0, np.finfo(np.float32).tiny, dtype=float)
     offsets = np.mean(sample.measured - sample.expected, axis=0) / s0.mean()
@@ -58,6 +61,8 @@ def measure_quality(
         "share_troubled": np.mean(fit.status[fit.mask] & int(_TROUBLE) != 0),
         "worst_volume": np.asarray(acquisition.numbers)[worst],
         "worst_offset": offsets[worst],
+        "usual_offset": np.median(np.abs(offsets)),
+        "volumes": len(offsets),
     }
 
 
@@ -66,9 +71,16 @@ def own_concerns(quality: Mapping[str, Any]) -> list[str]:
     concerns = []
     if quality["snr"] is None:
         concerns.append("Nothing reveals the noise, so the floor is not corrected.")
-    elif quality["snr"] < _LOW_SNR:
+    elif quality["snr"] < min(_LOW_SNR, _LOW_POOLED_SNR / quality["volumes"] ** 0.5):
         concerns.append(f"SNR is only {quality['snr']:.1f}.")
-    if abs(offset := quality["worst_offset"]) > _STRAY_VOLUME:
+    if quality["share_troubled"] > _MOSTLY_TROUBLED:
+        concerns.append(
+            f"{quality['share_troubled']:.0%} of voxels scatter more than their "
+            "noise, or have bad samples. The cause may be motion, a sigma that is too "
+            "low, or directions without b-vectors."
+        )
+    offset = quality["worst_offset"]
+    if abs(offset) > max(_STRAY_VOLUME, _STRAY_RATIO * quality["usual_offset"]):
         concerns.append(
             f"Volume {quality['worst_volume']} lies {abs(offset):.0%} of S0 "
             f"{'above' if offset > 0 else 'below'} the fit."

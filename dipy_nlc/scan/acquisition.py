@@ -33,12 +33,22 @@ class Acquisition:
         """Return that of a DIPY gradient table, with its exact b-values."""
         return cls(np.asarray(gtab.bvals, float), np.nan_to_num(gtab.bvecs))
 
+    def __getitem__(self, index: Any) -> "Acquisition":
+        bvecs = None if self.bvecs is None else self.bvecs[index]
+        numbers = None if self.numbers is None else self.numbers[index]
+        return Acquisition(self.bvals[index], bvecs, numbers)
+
     def __len__(self) -> int:
         return len(self.bvals)
 
     @property
     def unweighted(self) -> Mask:
-        """The volumes with the least diffusion weighting."""
+        """The lowest shell: what the scanner means by b = 0, whatever it writes."""
+        return self.shells == 0
+
+    @property
+    def bright(self) -> Mask:
+        """The volumes whose weighting is too slight to hide any tissue."""
         return self.bvals <= self.bvals.min() + 0.02 * np.ptp(self.bvals)
 
     @cached_property
@@ -65,7 +75,7 @@ class Acquisition:
         if self.bvecs is None:
             return False
         return (
-            len(np.unique(self.bvecs[(self.bvals > 0) & self.bvecs.any(1)], axis=0)) > 1
+            len(np.unique(self.bvecs[~self.unweighted & self.bvecs.any(1)], axis=0)) > 1
         )
 
     def table(self, *, directional: bool) -> Floats:
@@ -78,4 +88,4 @@ class Acquisition:
     def repeats(self, *, directional: bool) -> NDArray[np.intp]:
         """Return each volume's rank in ``table``, which is equal for repeats."""
         rows = self.table(directional=directional)
-        return np.unique(rows, axis=0, return_inverse=True)[1]
+        return np.unique(rows, axis=0, return_inverse=True)[1].ravel()

@@ -9,6 +9,8 @@ import numpy as np
 from dipy.core.gradients import GradientTable
 from numpy.typing import ArrayLike, NDArray
 
+from dipy_nlc.scan.acquisition import Acquisition
+
 _Floats = NDArray[np.float64]
 _Flags = NDArray[np.bool_]
 _Numbers = NDArray[np.intp]
@@ -16,12 +18,13 @@ _Numbers = NDArray[np.intp]
 _SAMPLE_VOXELS = 8192
 _ADC_VOXELS = 1000
 _FEWEST_VOXELS = 20
-_UNWEIGHTED = 1.0  # s/mm²; Philips writes its b = 0 as 0.1 or less
 # Shares by which one "b = 0" volume is darker than another, over all tissue.
 _DOUBTFUL_DROP = 0.08
 _MISLABELLED_DROP = 0.11
 _LOW_B = 20  # s/mm²; a table that keeps such values has not been rounded to 0
 _CLEAR_RISE = 1.2
+_FREE_WATER = 3e-3  # mm²/s
+_DIRECTIONS_AGREE = 50  # s/mm²; up to here, no fibre darkens a volume
 
 
 class SeriesWarning(UserWarning):
@@ -45,6 +48,10 @@ class SeriesError(ValueError):
         return self._template.format(volumes=" ".join(map(str, self.volumes)))
 
 
+class NoiseVolumesError(SeriesError):
+    """Some volumes hold nothing but noise."""
+
+
 def check_series(
     data: ArrayLike, gtab: GradientTable, *, numbers: ArrayLike | None = None
 ) -> None:
@@ -58,7 +65,7 @@ def check_series(
     data : array_like, shape (..., volumes)
         Magnitudes, in any intensity scale and volume order.
     gtab : GradientTable
-        Only its b-values are used.
+        Its exact b-values are used.
     numbers : array_like of int, shape (volumes,), optional
         What messages call the volumes, if some of a file's were left out.
 
@@ -70,7 +77,7 @@ def check_series(
     Warns
     -----
     SeriesWarning
-        If the b = 0 volumes disagree for no evident reason.
+        If the volumes of the lowest b disagree for no evident reason.
     """
     series, bvals = np.asarray(data), np.asarray(gtab.bvals, dtype=float)
     if series.ndim < 2 or series.shape[-1] != bvals.size:
@@ -83,15 +90,18 @@ def check_series(
     usable = _usable_volumes(sample)
     sample, bvals, names = sample[:, usable], bvals[usable], names[usable]
     sample = sample[np.all(sample > 0, axis=1)]
-    weighted = bvals > _UNWEIGHTED
+    weighted = ~Acquisition(bvals).unweighted
     if len(sample) < _FEWEST_VOXELS or not weighted.any():
         return
     # The b = 0 volumes are on trial, so they have no say in what is tissue.
     tissue = _brightest(sample, weighted)
     if len(tissue) >= _FEWEST_VOXELS:
+        _check_noise_volumes(sample, bvals, names)
         _check_adc_map(tissue, bvals, names)
         _check_decay(sample, bvals, names)
-        _check_unweighted_agree(tissue, bvals, names)
+        vectors = np.nan_to_num(gtab.bvecs)[usable][~weighted]
+        if bvals.min() <= _DIRECTIONS_AGREE or not np.ptp(vectors, axis=0).any():
+            _check_unweighted_agree(tissue, bvals, names)
         _check_trace_image(tissue, bvals, names)
 
 
@@ -141,11 +151,43 @@ def _check_blank(series: NDArray[Any], sample: _Floats, names: _Numbers) -> None
         )
 
 
+def _check_noise_volumes(sample: _Floats, bvals: _Floats, names: _Numbers) -> None:
+    """Find volumes without anatomy, though others of as high a b are far brighter."""
+    order, shells = np.argsort(np.median(sample, axis=1)), Acquisition(bvals).shells
+    tissue = np.median(_brightest(sample, np.ones(bvals.size, bool)), axis=0)
+    contrast = tissue / np.median(sample[order[: len(order) // 10]], axis=0) - 1
+    found = []
+    for volume, shell in enumerate(shells):
+        peers = np.flatnonzero(
+            (shells >= shell) & (shells <= shell + 1) & (tissue > 2 * tissue[volume])
+        )
+        if not peers.size or contrast[volume] > 0.1 + 0.25 * np.median(contrast[peers]):
+            continue
+        # Diffusion along one direction can reach the floor too, but then by degrees.
+        alike = tissue[shells == shell] / tissue[volume]
+        apart = (
+            len(alike) >= 12
+            and np.mean(alike > 2) > 0.5
+            and not np.any((alike > 1.2) & (alike <= 2))
+        )
+        if (
+            apart
+            or tissue.max() * np.exp(-_FREE_WATER * bvals[volume]) > 2 * tissue[volume]
+        ):
+            found.append(names[volume])
+    if found:
+        raise NoiseVolumesError(
+            "Volumes {volumes} (counted from 0) are pure noise. Leave them out, in the "
+            "commands with --exclude_volumes {volumes}.",
+            found,
+        )
+
+
 def _check_decay(sample: _Floats, bvals: _Floats, names: _Numbers) -> None:
     """Find signal that rises with b in most of the tissue."""
     # Interleaved b = 0 volumes can hide a rise among the others.
-    for used in (np.ones(bvals.size, bool), bvals > _UNWEIGHTED):
-        if np.ptp(bvals[used]) < 100:
+    for used in (np.ones(bvals.size, bool), ~Acquisition(bvals).unweighted):
+        if not used.any() or np.ptp(bvals[used]) < max(100, 0.2 * bvals.max()):
             continue
         # Choosing by all the compared volumes favours no slope in pure noise.
         tissue = _brightest(sample, used)[:, used]
@@ -175,11 +217,11 @@ def _spread(values: _Floats) -> float:
 def _check_adc_map(tissue: _Floats, bvals: _Floats, names: _Numbers) -> None:
     """Find a "b = 0" volume that follows the others' decay rate, not their S0."""
     log_signal = np.log(tissue[:_ADC_VOXELS])
-    for volume in np.flatnonzero(bvals <= _UNWEIGHTED):
+    for volume in np.flatnonzero(Acquisition(bvals).unweighted):
         others = np.arange(bvals.size) != volume
         low, high = bvals[others].min(), bvals[others].max()
         # Consoles use all b-values, or only the two ends.
-        ends = others & ((bvals <= low + _UNWEIGHTED) | (bvals >= 0.95 * high))
+        ends = others & ((bvals <= 1.03 * low + 0.5) | (bvals >= 0.95 * high))
         if high - low >= 100 and any(
             _is_adc(log_signal[:, volume], log_signal[:, used], bvals[used])
             for used in (others, ends)
@@ -206,7 +248,7 @@ def _is_adc(log_suspect: _Floats, log_signal: _Floats, bvals: _Floats) -> bool:
 
 def _check_unweighted_agree(tissue: _Floats, bvals: _Floats, names: _Numbers) -> None:
     """Stop if "b = 0" volumes are diffusion-weighted; warn if they merely differ."""
-    zeros = np.flatnonzero(bvals <= _UNWEIGHTED)
+    zeros = np.flatnonzero(Acquisition(bvals).unweighted)
     if zeros.size < 2:
         return
     shares = tissue[:, zeros] / tissue[:, zeros].mean(axis=1, keepdims=True)
@@ -229,14 +271,30 @@ def _check_unweighted_agree(tissue: _Floats, bvals: _Floats, names: _Numbers) ->
             "--exclude_volumes {volumes}.",
             names[darker],
         )
+    subject = (
+        f"The volumes at the lowest b-value, {bvals.min():g}, differ in brightness"
+    )
+    step = int(np.abs(np.diff(levels)).argmax()) + 1
+    if min(step, zeros.size - step) > 1 and max(
+        map(np.ptp, np.split(levels, [step]))
+    ) < 0.3 * np.ptp(levels):
+        warnings.warn(
+            f"{subject}: it steps by {drop:.0%} between volumes "
+            f"{names[zeros[step - 1]]} and {names[zeros[step]]} (counted from 0), as "
+            "when runs with different gains are joined. That biases the maps. Scale "
+            "every volume of one run to the other, or fit the runs apart.",
+            SeriesWarning,
+            stacklevel=4,
+        )
+        return
     # Of only two volumes, the darker is the likelier to be at fault.
     usual = np.median(levels) if zeros.size > 2 else levels.max()
     distances = np.abs(levels - usual)
     odd = " ".join(map(str, names[zeros[distances > 0.6 * distances.max()]]))
     warnings.warn(
-        f"The volumes labelled b = 0 differ in brightness by up to {drop:.0%}, which "
-        "can bias the maps. Check for drift, motion and low b-values written as 0. "
-        f"Most unlike the rest: {odd} (counted from 0); to fit without, the commands "
+        f"{subject} by up to {drop:.0%}, which can bias the maps. Check for drift, "
+        "motion, runs with different gains, and low b-values written as 0. Most unlike "
+        f"the rest: {odd} (counted from 0). If only these are at fault, the commands "
         f"take --exclude_volumes {odd}.",
         SeriesWarning,
         stacklevel=4,
@@ -245,11 +303,12 @@ def _check_unweighted_agree(tissue: _Floats, bvals: _Floats, names: _Numbers) ->
 
 def _are_weighted(tissue: _Floats, bvals: _Floats, darker: _Numbers) -> bool:
     """Return whether several "b = 0" volumes darken in step with each voxel's decay."""
-    zeros = np.flatnonzero(bvals <= _UNWEIGHTED)
-    lowest = bvals[bvals > _UNWEIGHTED].min()
-    if darker.size < 2 or lowest <= _LOW_B:
+    zeros = np.flatnonzero(Acquisition(bvals).unweighted)
+    weighted = ~Acquisition(bvals).unweighted
+    lowest = bvals[weighted].min()
+    if darker.size < 2 or bvals.min() >= 1 or lowest <= _LOW_B:
         return False
-    nearest = (bvals > _UNWEIGHTED) & (bvals <= 2 * lowest)
+    nearest = weighted & (bvals <= 2 * lowest)
     bright = tissue[:, np.setdiff1d(zeros, darker)].mean(axis=1)
     drop = np.log(bright / tissue[:, darker].mean(axis=1))
     # The mean of all b = 0 volumes shares no noise with a contrast between them.
@@ -264,7 +323,7 @@ def _are_weighted(tissue: _Floats, bvals: _Floats, darker: _Numbers) -> bool:
 def _check_trace_image(tissue: _Floats, bvals: _Floats, names: _Numbers) -> None:
     """Find volumes that are the mean of their shell, without noise of their own."""
     order = np.argsort(bvals)
-    order = order[bvals[order] > _UNWEIGHTED]
+    order = order[~Acquisition(bvals).unweighted[order]]
     gaps = np.flatnonzero(bvals[order[1:]] > 1.05 * bvals[order[:-1]])
     derived = []
     for shell in np.split(order, gaps + 1):

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from dipy_nlc.scan.acquisition import Acquisition
 
 _LARGEST_B_RANGE = (20, 1e6)  # s/mm²
+_TOO_CLOSE = 0.85
 
 
 class AcquisitionError(ValueError):
@@ -44,10 +45,12 @@ def as_gradient_table(acquisition: Acquisition) -> GradientTable:
     if bvecs is None or not bvecs.any():
         return trace_gradient_table(bvals)
     lengths = np.linalg.norm(bvecs, axis=1, keepdims=True)
-    # DIPY would set b to 0 where the vector is zero.
-    placeholders = np.tile([1.0, 0.0, 0.0], (len(lengths), 1))
-    bvecs = np.divide(bvecs, lengths, out=placeholders, where=lengths > 0)
-    return gradient_table(bvals, bvecs=bvecs, b0_threshold=0)
+    # Given them at once, DIPY would set b to 0 where the vector is zero.
+    gtab = trace_gradient_table(bvals)
+    gtab.bvals = gtab.bvals.copy()
+    gtab.bvecs = np.divide(bvecs, lengths, out=np.zeros(bvecs.shape), where=lengths > 0)
+    gtab.gradients = gtab.bvals[:, None] * gtab.bvecs
+    return gtab
 
 
 def _check_sign(bvals: ArrayLike) -> None:
@@ -74,7 +77,8 @@ def check_bvals(gtab: GradientTable) -> None:
             f"The largest b-value is {largest:g}, which looks like {unit}; b must be "
             "in s/mm²."
         )
-    if not Acquisition.of(gtab).shells.any():
+    if gtab.bvals.min() > _TOO_CLOSE * largest:
         raise AcquisitionError(
-            f"A fit needs two distinct b-values, but all are {largest:g}."
+            "A fit needs two distinct b-values, such as an unweighted reference, but "
+            f"all lie from {gtab.bvals.min():g} to {largest:g}."
         )

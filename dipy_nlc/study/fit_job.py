@@ -10,6 +10,7 @@ from dipy_nlc.io.noise_files import describe_noise
 from dipy_nlc.io.outputs import relative_name, retire_outputs, whole_outputs
 from dipy_nlc.io.paths import naming
 from dipy_nlc.io.sidecars import plain, read_sidecar, write_sidecar
+from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.reconst.sample import sample_voxels
 from dipy_nlc.report.page import write_report
 from dipy_nlc.report.quality import measure_quality
@@ -46,7 +47,11 @@ def fit_subject(job: Job) -> list[str]:
     settings = job.settings
     with collected_warnings() as notes:
         model = subjects_model(job.files, settings, progress=job.progress)
-        scan, noise, mask, labels = load_subject(job)
+        scan, noise, mask, labels = load_subject(
+            job, keep_volumes="network" in job.files
+        )
+        if len(scan.acquisition) < len(model.gtab.bvals):
+            model = settings.build_model(scan.acquisition, progress=job.progress)
         logger.info("Fitting the %s.", model.signal_model.name)
         # The model would repeat them, but count only the volumes that are used.
         warnings.simplefilter("ignore", SeriesWarning)
@@ -121,17 +126,16 @@ def _used_settings(fit: Any) -> dict[str, Any]:
 
 def _warn_of_unsampled(model: Any) -> None:
     """Say which compartments' rates these b-values cannot give."""
-    for parameter in model.signal_model.parameters:
-        faded = parameter.fraction and 1 / parameter.bounds[0]
-        bvals = model.gtab.bvals
-        shown = (bvals > bvals.min() + 1) & (bvals < (faded or 0))
-        if faded and parameter.name not in model.fixed and not shown.any():
-            warnings.warn(
-                f"{parameter.label} is undetermined, as it needs b-values between 0 "
-                f"and {faded:.0f} besides the lowest, and this scan has none. Hold it "
-                "with --fixed, or consider --model adc.",
-                stacklevel=2,
-            )
+    equation = ScalarEquation(
+        model.signal_model, model.gtab.bvals, model.bounds, model.fixed
+    )
+    for parameter in equation.unsampled:
+        warnings.warn(
+            f"{parameter.label} is undetermined, as it needs b-values between 0 and "
+            f"{1 / parameter.bounds[0]:.0f} besides the lowest, and this scan has "
+            "none. Hold it with --fixed, or consider --model adc.",
+            stacklevel=2,
+        )
 
 
 def _describe_outputs(job: Job, written: Mapping[str, Path]) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 from dipy.data import default_sphere
-from dipy.io.peaks import save_pam, tensor_to_pam
+from dipy.io.peaks import niftis_to_pam, save_pam
 from dipy.reconst.dti import color_fa
 
 from dipy_nlc.io.images import image_stem, save_image
+from dipy_nlc.scan.arrays import batches
 from dipy_nlc.scan.scan import Scan
 from dipy_nlc.study.messages import check_choice, check_image_names
 from dipy_nlc.study.settings import Settings
@@ -93,14 +94,15 @@ def write_maps(
     save_image(paths["out_residual"], fit.residual, like)
     save_image(paths["out_mask"], fit.mask, like, dtype=np.uint8)
     if "out_pam" in paths:
-        evals, evecs = (np.nan_to_num(x).astype("f4") for x in (fit.evals, fit.evecs))
-        peaks = tensor_to_pam(
-            evals,
-            evecs.swapaxes(-1, -2),  # it takes rows, and TensorFit gives columns
-            like.affine,
-            sphere=default_sphere,
-            generate_peaks_indices=False,
-            npeaks=1,
+        directions = np.nan_to_num(fit.evecs[..., :1]).swapaxes(-1, -2).astype(float)
+        fa = np.nan_to_num(fit.fa)[..., None].astype(float)
+        indices = np.full(fa.shape, -1, np.int32)
+        for index in batches(fit.mask & (fa[..., 0] > 0), 2**14):
+            indices[index] = np.abs(
+                directions[index] @ default_sphere.vertices.T
+            ).argmax(-1)
+        peaks = niftis_to_pam(
+            like.affine, directions, fa, indices, sphere=default_sphere
         )
         save_pam(paths["out_pam"], peaks)
 

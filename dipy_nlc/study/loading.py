@@ -19,7 +19,7 @@ from dipy_nlc.noise.estimate import estimate_noise
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.arrays import Mask
-from dipy_nlc.scan.checks import check_series
+from dipy_nlc.scan.checks import NoiseVolumesError, check_series
 from dipy_nlc.scan.gradients import as_gradient_table
 from dipy_nlc.scan.scan import Scan
 from dipy_nlc.study.messages import logger
@@ -29,31 +29,29 @@ from dipy_nlc.study.settings import Settings
 
 def chosen_volumes(files: Mapping[str, Path], settings: Settings) -> Acquisition:
     """Return the acquisition of the volumes that are used, without reading a voxel."""
-    return read_acquisition(files, settings.exclude_volumes, settings.b_range)
+    return read_acquisition(
+        files, settings.exclude_volumes, settings.b_range, settings.vector_length
+    )
 
 
 def load_subject(
-    job: Job,
+    job: Job, *, keep_volumes: bool = False
 ) -> tuple[Scan, NoiseEstimate, Mask, NDArray[np.int32] | None]:
     """Return a subject's chosen volumes, their noise, its mask and any labels.
 
-    Without a mask file, the mask is the body and every labelled region.
+    Without a mask file, the mask is the body and every labelled region. Volumes of
+    pure noise are left out, or refused if a network needs them all (``keep_volumes``).
     """
     files = job.files
     acquisition = chosen_volumes(files, job.settings)
-    scan = replace(load_image(files["dwi"]), acquisition=acquisition)
-    if len(acquisition) < scan.data.shape[3]:
-        scan = replace(
-            scan, data=scan.data.take(np.asarray(acquisition.numbers), axis=3)
-        )
+    scan = _only(load_image(files["dwi"]), acquisition, acquisition.numbers)
     mask = load_mask(files["mask"], scan) if "mask" in files else None
     labels = load_labels(files["labels"], scan) if "labels" in files else None
     gtab = None
     if "bval" in files:
-        gtab = as_gradient_table(acquisition)
         with naming(scan.path):
-            # The user counts the file's volumes, the excluded ones too.
-            check_series(scan.data, gtab, numbers=acquisition.numbers)
+            scan = _checked(scan, keep_volumes=keep_volumes)
+        acquisition, gtab = scan.acquisition, as_gradient_table(scan.acquisition)
     if "noise" in files:
         noise, notes = load_noise(files["noise"], scan, acquisition.bvals)
         for note in notes:
@@ -77,6 +75,33 @@ def load_subject(
         *(scan.path, len(acquisition), mask.sum(), level, noise.source),
     )
     return scan, noise, mask, labels
+
+
+def _only(scan: Scan, acquisition: Acquisition, volumes: Any) -> Scan:
+    whole = len(volumes) == scan.data.shape[3]
+    return replace(
+        scan,
+        data=scan.data if whole else scan.data.take(volumes, axis=3),
+        acquisition=acquisition,
+    )
+
+
+def _checked(scan: Scan, *, keep_volumes: bool) -> Scan:
+    # The user counts the file's volumes, the excluded ones too.
+    numbers = np.asarray(scan.acquisition.numbers)
+    try:
+        check_series(scan.data, as_gradient_table(scan.acquisition), numbers=numbers)
+    except NoiseVolumesError as error:
+        if keep_volumes:
+            raise
+        listed = " ".join(map(str, error.volumes))
+        warnings.warn(
+            f"Volumes {listed} (counted from 0) are pure noise, and are left out.",
+            stacklevel=2,
+        )
+        kept = np.flatnonzero(~np.isin(numbers, error.volumes))
+        return _checked(_only(scan, scan.acquisition[kept], kept), keep_volumes=True)
+    return scan
 
 
 def describe_volumes(scan: Scan) -> dict[str, Any]:

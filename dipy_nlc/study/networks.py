@@ -26,7 +26,7 @@ TRAINING_VOXELS = 50_000
 
 _SHAPING = (
     *("model", "model_sha256", "loss", "seed", "fixed", "kurtosis", "robust"),
-    *("sigma", "n_coils", "exclude_volumes", "b_range"),
+    *("sigma", "n_coils", "exclude_volumes", "b_range", "vector_length"),
 )
 
 
@@ -82,7 +82,7 @@ def train_group(
 def _take_sample(size: int, cache: Path, job: Job) -> Any:
     """Return a small sample of a subject's tissue, and keep its noise for its fit."""
     with collected_warnings() as notes:
-        scan, noise, mask, _ = load_subject(job)
+        scan, noise, mask, _ = load_subject(job, keep_volumes=True)
         if "noise" not in job.files:
             record = describe_noise(noise, mask) | describe_volumes(scan)
             save_noise(

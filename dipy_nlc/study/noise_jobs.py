@@ -23,7 +23,7 @@ def measure_noise(job: Job) -> list[str]:
             f"{scan.path}: nothing reveals the noise, with no air and so few "
             "volumes; give --noise_scan or --noise_mask."
         )
-    lowest = scan.data[..., scan.acquisition.shells == 0]
+    lowest = scan.data[..., scan.acquisition.unweighted]
     # The floor adds to the mean square, whatever the signal.
     power = np.mean(np.square(lowest, dtype=float), axis=-1) - np.square(noise.floor)
     sigma = np.where(np.greater(noise.base_sigma, 0), noise.base_sigma, np.nan)

@@ -41,6 +41,7 @@ class Settings:
     levels: dict[str, float] = field(default_factory=dict)
     exclude_volumes: tuple[int, ...] = ()
     b_range: tuple[float, ...] | None = None
+    vector_length: str | None = None
     model: str = "ivim"
     options: dict[str, Any] = field(default_factory=dict)
     predict_b: tuple[float, ...] = ()
@@ -63,6 +64,8 @@ class Settings:
         record = asdict(self)
         record |= record.pop("levels") | record.pop("options")
         record.pop("device", None)
+        if self.vector_length is None:
+            del record["vector_length"]
         file, _, name = self.model.rpartition(":")
         if file:
             record["model"] = f"{Path(file).name}:{name}"

@@ -1,13 +1,29 @@
 """What the commands' workflows share."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import wraps
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, ParamSpec
 
 from dipy.workflows.workflow import Workflow
 
-from dipy_nlc.io.outputs import check_outputs
+from dipy_nlc.io.outputs import check_outputs, locked
 from dipy_nlc.io.paths import PathLike
+
+Options = ParamSpec("Options")
+
+
+def exclusive(run: Callable[Options, None]) -> Callable[Options, None]:
+    """Make a flow's ``run`` refuse an ``out_dir`` in which another one is at work."""
+
+    @wraps(run)
+    def alone(*args: Options.args, **options: Options.kwargs) -> None:
+        given = inspect.signature(run).bind(*args, **options).arguments
+        with locked(Path(given.get("out_dir", "")).expanduser()):
+            run(*args, **options)
+
+    return alone
 
 
 class NLCWorkflow(Workflow):

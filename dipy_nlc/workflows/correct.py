@@ -9,7 +9,7 @@ from dipy_nlc.io.paths import PathLike
 from dipy_nlc.io.subjects import is_pattern
 from dipy_nlc.study.messages import check_image_names
 from dipy_nlc.study.runner import Runner
-from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.base import NLCWorkflow, exclusive
 from dipy_nlc.workflows.inputs import gather_inputs
 
 
@@ -23,6 +23,7 @@ class CorrectFlow(NLCWorkflow):
         """Return the prefix of this flow's options in a combined workflow."""
         return "nlc_correct"
 
+    @exclusive
     def run(
         self,
         input_files: PathLike,
@@ -32,6 +33,7 @@ class CorrectFlow(NLCWorkflow):
         *,
         skip_denoising: bool = False,
         exclude_volumes: Sequence[int] | None = None,
+        vector_length: str | None = None,
         sigma: PathLike | float | None = None,
         n_coils: PathLike | float | None = None,
         noise: PathLike | None = None,
@@ -59,6 +61,9 @@ class CorrectFlow(NLCWorkflow):
             Leave out MP-PCA, for data that has been denoised already.
         exclude_volumes : variable int, optional
             Volumes to leave out, counted from 0; -1 is the last.
+        vector_length : string, optional
+            For b-vectors of unequal length: scale multiplies each b-value by the
+            squared length, and ignore takes the b-values as they stand.
         sigma : string, optional
             The noise of one real channel of one coil before any denoising, as a
             number or a NIfTI map. It is estimated unless given.
@@ -88,6 +93,7 @@ class CorrectFlow(NLCWorkflow):
             sigma=sigma,
             n_coils=n_coils,
             exclude_volumes=exclude_volumes,
+            vector_length=vector_length,
         )
         check_image_names({"out_corrected": out_corrected})
         stem = image_stem(out_corrected)

@@ -8,7 +8,7 @@ from dipy_nlc.io.paths import PathLike, existing_file
 from dipy_nlc.io.subjects import is_pattern
 from dipy_nlc.study.messages import check_choice
 from dipy_nlc.study.runner import Runner
-from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.base import NLCWorkflow, exclusive
 from dipy_nlc.workflows.inputs import gather_inputs, parse_label_names, parse_named
 
 _KURTOSIS = {"auto": None, "yes": True, "no": False}
@@ -24,6 +24,7 @@ class FitFlow(NLCWorkflow):
         """Return the prefix of this flow's options in a combined workflow."""
         return "nlc"
 
+    @exclusive
     def run(
         self,
         input_files: PathLike,
@@ -42,6 +43,7 @@ class FitFlow(NLCWorkflow):
         skip_robust: bool = False,
         b_range: Sequence[float] | None = None,
         exclude_volumes: Sequence[int] | None = None,
+        vector_length: str | None = None,
         sigma: PathLike | float | None = None,
         n_coils: PathLike | float | None = None,
         noise: PathLike | None = None,
@@ -123,6 +125,9 @@ class FitFlow(NLCWorkflow):
             The lowest and highest b-value to use, as in 50 800.
         exclude_volumes : variable int, optional
             Volumes to leave out, counted from 0; -1 is the last.
+        vector_length : string, optional
+            For b-vectors of unequal length: scale multiplies each b-value by the
+            squared length, and ignore takes the b-values as they stand.
         sigma : string, optional
             The noise of one real channel of one coil, as a number or a NIfTI map.
             It is estimated unless given.
@@ -220,6 +225,7 @@ class FitFlow(NLCWorkflow):
             sigma=sigma,
             n_coils=n_coils,
             exclude_volumes=exclude_volumes,
+            vector_length=vector_length,
             b_range=b_range,
         )
         if label_names and not labels:

@@ -19,7 +19,7 @@ from dipy_nlc.io.paths import PathLike, naming
 from dipy_nlc.io.sidecars import write_sidecar
 from dipy_nlc.io.tables import write_table
 from dipy_nlc.study.messages import logger
-from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.base import NLCWorkflow, exclusive
 from dipy_nlc.workflows.snr_files import (
     SNR_COLUMNS,
     expand,
@@ -48,6 +48,7 @@ class GFactorFlow(NLCWorkflow):
         """Return the name by which DIPY knows this workflow."""
         return "gfactor_nlc"
 
+    @exclusive
     def run(
         self,
         input_files: Sequence[PathLike],

@@ -10,6 +10,7 @@ from typing import Any
 from dipy_nlc.io.images import is_nifti_name
 from dipy_nlc.io.paths import PathLike, existing_file
 from dipy_nlc.io.subjects import Subject, find_subjects, is_pattern
+from dipy_nlc.study.messages import check_choice
 from dipy_nlc.study.settings import Settings
 
 
@@ -19,6 +20,7 @@ def gather_inputs(
     sigma: PathLike | float | None,
     n_coils: PathLike | float | None,
     exclude_volumes: Sequence[int] | None,
+    vector_length: str | None,
     b_range: Sequence[float] | None = None,
     **files: PathLike | None,
 ) -> tuple[list[Subject], Settings]:
@@ -27,6 +29,8 @@ def gather_inputs(
     The keywords of `files` are roles: bval, bvec, mask, labels, noise, noise_scan
     and noise_mask. Any of them may have wildcards.
     """
+    if vector_length is not None:
+        check_choice("vector_length", vector_length, ("scale", "ignore"))
     levels = {}
     for name, value in (("sigma", sigma), ("n_coils", n_coils)):
         if value is not None and (number := _number_or_none(name, value)) is not None:
@@ -52,6 +56,7 @@ def gather_inputs(
         levels,
         tuple(sorted(set(exclude_volumes or ()))),
         None if b_range is None else tuple(map(float, b_range)),
+        vector_length,
     )
     return [_find_mask(subject) for subject in find_subjects(dwi, files)], options
 

@@ -8,7 +8,7 @@ from dipy_nlc.io.paths import PathLike
 from dipy_nlc.io.subjects import is_pattern
 from dipy_nlc.study.messages import check_image_names
 from dipy_nlc.study.runner import Runner
-from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.base import NLCWorkflow, exclusive
 from dipy_nlc.workflows.inputs import gather_inputs
 
 
@@ -22,6 +22,7 @@ class NoiseFlow(NLCWorkflow):
         """Return the prefix of this flow's options in a combined workflow."""
         return "nlc_noise"
 
+    @exclusive
     def run(
         self,
         input_files: PathLike,
@@ -30,6 +31,7 @@ class NoiseFlow(NLCWorkflow):
         mask_files: PathLike | None = None,
         *,
         exclude_volumes: Sequence[int] | None = None,
+        vector_length: str | None = None,
         sigma: PathLike | float | None = None,
         n_coils: PathLike | float | None = None,
         noise_scan: PathLike | None = None,
@@ -60,6 +62,9 @@ class NoiseFlow(NLCWorkflow):
             The tissue over which maps are summarised; the body by default.
         exclude_volumes : variable int, optional
             Volumes to leave out, counted from 0; -1 is the last.
+        vector_length : string, optional
+            For b-vectors of unequal length: scale multiplies each b-value by the
+            squared length, and ignore takes the b-values as they stand.
         sigma : string, optional
             A known sigma, as a number or a NIfTI map.
         n_coils : string, optional
@@ -98,6 +103,7 @@ class NoiseFlow(NLCWorkflow):
             sigma=sigma,
             n_coils=n_coils,
             exclude_volumes=exclude_volumes,
+            vector_length=vector_length,
         )
         images = {
             "out_sigma": out_sigma,

@@ -14,7 +14,7 @@ from dipy_nlc.io.outputs import retire_outputs, whole_outputs
 from dipy_nlc.io.paths import PathLike
 from dipy_nlc.io.sidecars import write_sidecar
 from dipy_nlc.study.messages import check_choice, logger
-from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.base import NLCWorkflow, exclusive
 
 _SCANNER = ("repeats", "reconstruction", "accelerations", "correlation", "averages")
 OWN_OPTIONS = {
@@ -41,6 +41,7 @@ class SimulateFlow(NLCWorkflow):
         """Return the name by which DIPY knows this workflow."""
         return "simulate_nlc"
 
+    @exclusive
     def run(
         self,
         phantom: str = "abdomen",

@@ -18,7 +18,7 @@ from dipy_nlc.io.paths import PathLike
 from dipy_nlc.io.sidecars import write_sidecar
 from dipy_nlc.io.tables import write_table
 from dipy_nlc.study.messages import logger
-from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.base import NLCWorkflow, exclusive
 from dipy_nlc.workflows.snr_files import (
     SNR_COLUMNS,
     check_one_subject,
@@ -55,6 +55,7 @@ class SNRFlow(NLCWorkflow):
         """Return the name by which DIPY knows this workflow."""
         return "snr_nlc"
 
+    @exclusive
     def run(
         self,
         input_files: PathLike | Sequence[PathLike],
@@ -150,6 +151,11 @@ class SNRFlow(NLCWorkflow):
                 },
             )
         logger.info(f"Wrote {paths['table']}; check the regions in {paths['figure']}")
+        if not any(region.snr for region in result.regions.values()):
+            raise ValueError(
+                f"{like.path}: no method can measure its SNR, for the reasons above. "
+                "Two repeats allow the difference method."
+            )
 
 
 def _agreement_over_regions(result: "Measurement") -> dict[str, Any]:

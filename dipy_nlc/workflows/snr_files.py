@@ -12,13 +12,20 @@ from numpy.typing import NDArray
 from dipy_nlc.io.gradients import read_bvals
 from dipy_nlc.io.images import is_nifti_name
 from dipy_nlc.io.paths import PathLike
+from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.scan import Scan
 from dipy_nlc.study.messages import logger
 
 if TYPE_CHECKING:
     from dipy_nlc.snr import Measurement
 
-HIGHEST_NOMINAL_B0 = 50
+HIGHEST_NOMINAL_B0 = 200
+_ACCELERATIONS = {
+    "ParallelReductionFactorInPlane": "parallel imaging",
+    "ParallelReductionFactorOutOfPlane": "parallel imaging",
+    "MultibandAccelerationFactor": "multiband imaging",
+    "CompressedSensingFactor": "compressed sensing",
+}
 SNR_COLUMNS = (
     *("region", "voxels", "repeats", "signal"),
     *("snr_conventional", "snr_difference", "snr_multiple_acquisition"),
@@ -94,8 +101,10 @@ def select_repeats(
         if bvals is not None:
             values = read_bvals(bvals, count)
             # Many scanners store the unweighted volumes with a small b-value.
-            nominal = min(values.min(), HIGHEST_NOMINAL_B0)
-            keep &= values <= max(b0_threshold, nominal)
+            nominal = Acquisition(values).unweighted & (
+                values.min() <= HIGHEST_NOMINAL_B0
+            )
+            keep &= nominal | (values <= b0_threshold)
             if not keep.any():
                 raise ValueError(
                     f"{bvals}: no b = 0 volume is left to measure; the lowest b-value "
@@ -112,10 +121,14 @@ def declared_uneven_noise(image: Path) -> str:
         return ""
     try:
         fields = json.loads(sidecar.read_text(encoding="utf-8-sig"))
-        if float(fields.get("ParallelReductionFactorInPlane", 1)) > 1:
-            return f"parallel imaging, which {sidecar.name} reports"
-        if "NORM" in fields.get("ImageType", ()):
-            return f"intensity correction, which {sidecar.name} reports"
+        types = [*fields.get("ImageType", ()), *fields.get("ImageTypeText", ())]
+        causes = [
+            x for key, x in _ACCELERATIONS.items() if float(fields.get(key, 1)) > 1
+        ]
+        causes += ["intensity correction"] * ("NORM" in types)
+        causes += ["deep-learning reconstruction"] * bool(fields.get("DeepLearning"))
+        if causes:
+            return f"{causes[0]}, which {sidecar.name} reports"
     except (ValueError, TypeError, AttributeError):
         logger.warning(f"{sidecar}: not a readable sidecar, so it is ignored.")
     return ""

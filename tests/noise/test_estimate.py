@@ -6,7 +6,7 @@ from scipy import ndimage, stats
 from dipy_nlc import NLCIVIMModel, estimate_noise, trace_gradient_table
 from dipy_nlc.likelihood.moments import floor_mean
 from dipy_nlc.noise.body import body_mask
-from dipy_nlc.simulation import abdomen, add_noise
+from dipy_nlc.simulation import abdomen, add_noise, uniform
 
 SMALL = {"shape": (48, 48, 6), "seed": 11}
 PHANTOM = abdomen(**SMALL)
@@ -218,3 +218,12 @@ def test_an_estimate_can_be_given_back():
 def test_body_mask_is_the_body():
     mask = body_mask(PHANTOM.data, PHANTOM.bvals, estimate_noise(PHANTOM.data, GTAB))
     assert np.mean(mask != (PHANTOM.labels > 0)) < 0.002
+
+
+@pytest.mark.filterwarnings("ignore::dipy_nlc.HiddenFloorWarning")
+@pytest.mark.parametrize("seed", range(6))
+def test_even_scatter_is_not_read_as_a_floor_above_all_tissue(seed):
+    scan = uniform("ivim", voxels=24_576, seed=seed)
+    noise = estimate_noise(scan.data, trace_gradient_table(scan.bvals))
+    assert noise.base_n_coils < 5
+    assert noise.base_sigma == pytest.approx(scan.sigma, rel=0.1)

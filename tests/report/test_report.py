@@ -117,6 +117,7 @@ def test_a_tensor_report_copes_with_bad_voxels(tmp_path):
 def test_only_the_scan_unlike_its_peers_is_suspect():
     usual = {"snr": 20, "misfit": 0.05, "diffusivity": 1e-3, "voxels": 900}
     usual |= {"share_troubled": 0.02, "worst_volume": 0, "worst_offset": 0.01}
+    usual |= {"usual_offset": 0.005, "volumes": 16}
     odd = {"snr": 6, "misfit": 0.2, "diffusivity": 2e-3, "voxels": 90}
     for key, value in {**odd, "share_troubled": 0.4}.items():
         concerns = study_concerns([usual, {**usual, key: value}, {**usual, "snr": 15}])
