@@ -60,12 +60,12 @@ def test_fisher_information_is_that_of_scipys_law(script, n_coils):
     signals, step = np.array([0.5, 2.0, 6.0, 30.0]), 1e-4
 
     def information(signal):
-        law, above, below = (
+        distribution, above, below = (
             stats.ncx2(2 * n_coils, (signal + shift) ** 2) for shift in (0, step, -step)
         )
-        powers = np.linspace(*law.ppf([1e-9, 1 - 1e-9]), 20_000)
+        powers = np.linspace(*distribution.ppf([1e-9, 1 - 1e-9]), 20_000)
         score = (above.logpdf(powers) - below.logpdf(powers)) / (2 * step)
-        return np.trapezoid(law.pdf(powers) * score**2, powers)
+        return np.trapezoid(distribution.pdf(powers) * score**2, powers)
 
     expected = [information(signal) for signal in signals]
     found = script.fisher_information(signals, n_coils)

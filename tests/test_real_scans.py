@@ -1,4 +1,4 @@
-"""The Python interface on public scans, with nothing given but the b-values."""
+"""The Python interface on public scans, with the noise estimated from them."""
 
 import json
 

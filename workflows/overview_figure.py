@@ -9,7 +9,7 @@ from dipy_nlc.simulation import patient
 
 
 def main() -> None:
-    """Fit with nothing given, and save D and f beside the truth."""
+    """Fit with the noise estimated, and save D and f beside the truth."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture", help="the PNG file to write")
     picture = parser.parse_args().picture

@@ -157,8 +157,8 @@ def _fit(
         dispersion = max(1.0, deviance / boxes.components.sum())
         if iteration in (_ITERATIONS - 1, _ITERATIONS + 2):
             tried, first = 2 + np.flatnonzero(free[2:]), free[:2].sum()
-            doubt = covariance[first:, first:] * dispersion**3
-            free[tried] = significant(x[tried], doubt, LEAST_STEP * (tried > 2))
+            uncertainty = covariance[first:, first:] * dispersion**3
+            free[tried] = significant(x[tried], uncertainty, LEAST_STEP * (tried > 2))
             x[2:] *= free[2:]
     ratio = np.exp(above @ x[3:])
     profile = Profile(n_coils and float(np.exp(x[1])), ratio / ratio.max(), ones)

@@ -69,10 +69,10 @@ def _profile(slices: Slices, moments: Moments) -> Profile | None:
     differences = np.diff(np.eye(len(volumes)), axis=0)
     steps = np.zeros(len(differences), bool)
     blur = np.mean(moments.variance / moments.mean**2)
-    for power, doubt in ((moments.variance, 2), (moments.mean**2, 4 * blur)):
+    for power, uncertainty in ((moments.variance, 2), (moments.mean**2, 4 * blur)):
         changes = differences @ np.log(np.bincount(shell, power) / volumes)
         covariance = (
-            differences * (doubt / volumes / moments.independent) @ differences.T
+            differences * (uncertainty / volumes / moments.independent) @ differences.T
         )
         steps |= significant(changes, covariance, LEAST_STEP)
     group = np.r_[0, steps.cumsum()][shell]

@@ -203,7 +203,7 @@ def _read_air(
     if fault := air_fault(samples):
         return _Air(mask, fault)
     if n_coils is None:
-        # Squared magnitudes of air follow a gamma law whose shape is N.
+        # Squared magnitudes of air follow a gamma distribution of shape N.
         n_coils = float(np.mean(samples**2) ** 2 / np.var(samples**2))
     return _Air(mask, "", sigma_in_air(samples, n_coils), n_coils)
 

@@ -23,5 +23,5 @@ def test_batched_algebra_matches_numpy(size):
 
     np.testing.assert_allclose(offsets.T @ offsets, covariance)
     np.testing.assert_allclose(solved, covariance @ point[:, 2])
-    law = stats.multivariate_normal(mean[:, 2], covariance)
-    assert log_prob == pytest.approx(law.logpdf(point[:, 2]))
+    distribution = stats.multivariate_normal(mean[:, 2], covariance)
+    assert log_prob == pytest.approx(distribution.logpdf(point[:, 2]))

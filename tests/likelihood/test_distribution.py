@@ -73,9 +73,11 @@ def test_moments_match_mpmath(signal, n):
         mean = mpmath.sqrt(2) * mpmath.rf(n, 0.5) * hypergeometric
         variance = signal**2 + 2 * mpmath.mpf(n) - mean**2
     for dtype, tolerance in ((torch.float64, 1e-6), (torch.float32, 1e-3)):
-        law = NoncentralChi(torch.tensor(3 * signal, dtype=dtype), 3.0, n)
-        assert law.mean.item() == pytest.approx(3 * float(mean), rel=tolerance)
-        assert law.variance.item() == pytest.approx(9 * float(variance), rel=tolerance)
+        distribution = NoncentralChi(torch.tensor(3 * signal, dtype=dtype), 3.0, n)
+        assert distribution.mean.item() == pytest.approx(3 * float(mean), rel=tolerance)
+        assert distribution.variance.item() == pytest.approx(
+            9 * float(variance), rel=tolerance
+        )
 
 
 @pytest.mark.parametrize(("signal", "n"), [(0, 0.3), (2, 1), (5, 8.5), (300, 32)])
@@ -83,8 +85,8 @@ def test_samples_follow_scipy(signal, n):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         samples = NoncentralChi(*double(2 * signal, 2, n)).sample((5000,))
-    law = stats.ncx2(2 * n, signal**2)
-    assert stats.kstest((samples.numpy() / 2) ** 2, law.cdf).pvalue > 1e-3
+    distribution = stats.ncx2(2 * n, signal**2)
+    assert stats.kstest((samples.numpy() / 2) ** 2, distribution.cdf).pvalue > 1e-3
 
 
 def test_gradients_in_every_argument():
@@ -94,8 +96,8 @@ def test_gradients_in_every_argument():
     inputs = [tensor.requires_grad_() for tensor in inputs]
 
     def outputs(signal, sigma, n, measured):
-        law = NoncentralChi(signal, sigma, n)
-        return law.log_prob(measured), law.mean, law.variance
+        distribution = NoncentralChi(signal, sigma, n)
+        return distribution.log_prob(measured), distribution.mean, distribution.variance
 
     def with_fixed_coils(signal, sigma):
         return NoncentralChi(signal, sigma, 2.5).log_prob(inputs[3].detach())
@@ -107,11 +109,17 @@ def test_gradients_in_every_argument():
 
 def test_arguments_broadcast():
     signal, sigma, n = double([[1.0], [6.0]], [0.5, 1, 2], [[[1.0]], [[4.0]]])
-    law = NoncentralChi(signal, sigma, n)
+    distribution = NoncentralChi(signal, sigma, n)
     value = torch.tensor(3.0, dtype=torch.float64)
-    assert law.sample((5,)).shape == (5, 2, 2, 3)
-    assert law.mean.shape == law.expand((4, 2, 2, 3)).mean.shape[1:] == (2, 2, 3)
-    assert law.log_prob(value)[1, 0, 2] == pytest.approx(reference_log_prob(3, 1, 2, 4))
+    assert distribution.sample((5,)).shape == (5, 2, 2, 3)
+    assert (
+        distribution.mean.shape
+        == distribution.expand((4, 2, 2, 3)).mean.shape[1:]
+        == (2, 2, 3)
+    )
+    assert distribution.log_prob(value)[1, 0, 2] == pytest.approx(
+        reference_log_prob(3, 1, 2, 4)
+    )
 
 
 @pytest.mark.parametrize("arguments", [(-1.0, 1, 1), (1.0, 0, 1), (1.0, 1, 0)])

@@ -94,12 +94,12 @@ def test_averaged_volumes_keep_their_mean_and_lose_variance():
     phantom = abdomen(n_coils=4, averages=4, **SMALL)
     noise = estimate_noise(phantom.data, GTAB)
     assert_found(noise, 50, 4)
-    law, air = (
+    distribution, air = (
         stats.chi(2 * noise.n_coils, scale=noise.sigma),
         phantom.data[phantom.labels == 0],
     )
-    np.testing.assert_allclose(law.mean(), air.mean(0), rtol=0.02)
-    np.testing.assert_allclose(law.std(), air.std(0), rtol=0.05)
+    np.testing.assert_allclose(distribution.mean(), air.mean(0), rtol=0.02)
+    np.testing.assert_allclose(distribution.std(), air.std(0), rtol=0.05)
 
 
 def test_scatter_does_not_raise_the_floor():

@@ -48,9 +48,11 @@ def test_the_floor_raises_low_snr_and_can_be_removed():
 
 @pytest.mark.parametrize("n_coils", [0.6, 8, 128])
 def test_floor_correction_inverts_scipys_law(n_coils):
-    law = stats.ncx2(2 * n_coils, 12**2)
-    mean = law.expect(np.sqrt, lb=law.ppf(1e-12), ub=law.isf(1e-12))
-    readings = [0, mean / np.sqrt(law.mean() - mean**2), 5000]
+    distribution = stats.ncx2(2 * n_coils, 12**2)
+    mean = distribution.expect(
+        np.sqrt, lb=distribution.ppf(1e-12), ub=distribution.isf(1e-12)
+    )
+    readings = [0, mean / np.sqrt(distribution.mean() - mean**2), 5000]
     corrected = snr.without_floor(readings, n_coils, method="difference")
     np.testing.assert_allclose(corrected, [0, 12, 5000], rtol=1e-3)
 

@@ -131,5 +131,5 @@ def test_a_warning_counts_the_volumes_of_the_file(fit, save, phantom):
     data[..., 3] *= 0.7
     files = save("odd.nii.gz", data), save("odd.bval", phantom.bvals[order])
     result = fit(*files, "--model", "adc", "--exclude_volumes", "0")
-    [doubt] = [text for text in result.json()["warnings"] if "brightness" in text]
-    assert doubt.endswith("--exclude_volumes 3.")
+    [note] = [text for text in result.json()["warnings"] if "brightness" in text]
+    assert note.endswith("--exclude_volumes 3.")
