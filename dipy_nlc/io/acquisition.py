@@ -70,7 +70,9 @@ def _check_vectors(acquisition: Acquisition, vector_length: str | None) -> None:
     lengths = np.linalg.norm(np.asarray(acquisition.bvecs), axis=1)
     weighted = ~acquisition.unweighted & (acquisition.bvals > _LOW_B)
     # Converters give a derived image no vector, or an impossible one.
-    undirected = weighted & ((lengths == 0) | ((lengths > 1.5) & (not vector_length)))
+    undirected = weighted & (
+        (lengths == 0) | (lengths > (10 if vector_length else 1.5))
+    )
     if undirected.any() and np.any(weighted & ~undirected):
         listed = " ".join(map(str, np.asarray(acquisition.numbers)[undirected]))
         raise ValueError(

@@ -77,7 +77,8 @@ def locked(folder: Path) -> Iterator[None]:
     real.mkdir(parents=True, exist_ok=True)
     lock = FileLock(real / _LOCK)
     try:
-        lock.acquire(timeout=0)
+        with suppress(NotImplementedError):  # some cluster file systems have no locks
+            lock.acquire(timeout=0)
     except Timeout:
         raise ValueError(
             f"{folder}: another run is writing here. Wait for it, or choose another "

@@ -89,9 +89,8 @@ class DirectionalEquation(ScalarEquation):
                 b, **{k: values[k] for k in names[1:]}
             ),
         )
-        super().__init__(
-            wider, isotropic.bvals[:, 0], isotropic.bounds, isotropic.fixed
-        )
+        bounds = {p.name: isotropic.bounds[p.name] for p in isotropic.fitted}
+        super().__init__(wider, isotropic.bvals[:, 0], bounds, isotropic.fixed)
         self.isotropic, self.forms = isotropic, forms
         self._size, self._main = len(names), names.index(model.main.name)
         self._keep(_patterns=column(_traceless_forms(bvecs) @ forms)[..., 0])

@@ -190,11 +190,9 @@ class NLCFit(ReconstFit):
         ndarray, shape (..., volumes)
         """
         S0 = self._maps.params[..., 0] if S0 is None else np.where(self.mask, S0, 0)
-        acquisition, forms = (
-            Acquisition.of(gtab or self.model.gtab),
-            self.settings.anisotropy,
-        )
-        if forms.size and acquisition.has_directions:
+        gtab, forms = gtab or self.model.gtab, self.settings.anisotropy
+        if forms.size and not getattr(gtab, "has_placeholders", False):
+            acquisition = Acquisition.of(gtab)
             params = self._maps.params.astype(float)
             params[..., 0] = S0
             isotropic = ScalarEquation(self.settings.signal_model, acquisition.bvals)

@@ -249,6 +249,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
     def _description(self) -> dict[str, Any]:
         description = {
             "model parameters": list(self.signal_model.maps),
+            "equation": self.signal_model.name,
             "fit_method settings": self.fit_method,
             "loss settings": self.loss,
             "bounds": self.bounds,
@@ -282,7 +283,8 @@ class NLCModel(ReconstModel, Generic[Fit]):
             if list(model.maps) == stored.get("model parameters"):
                 wanted.signal_model = model
         for name, value in wanted._description().items():
-            if stored.get(name) != value:
+            # In files without the name, the parameters tell the equations apart.
+            if stored.get(name, value if name == "equation" else None) != value:
                 raise ValueError(f"{path}: the network was trained with other {name}.")
         try:
             trained.fill(wanted._estimator(wanted.fit_method))
@@ -299,7 +301,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
         *,
         S0: ArrayLike | None = None,
     ) -> NDArray[np.float64]:
-        """Predict noise-free signals.
+        """Predict noise-free signals, at the mean diffusivity in every direction.
 
         Parameters
         ----------

@@ -69,7 +69,8 @@ def region_maps(
         np.stack(x)[:, :: -(-len(x[0]) // _MOST_VOXELS)] for x in regions.values()
     ]
     maps = Maps.blank(np.ones(len(values), bool), equation, model)
-    maps.status[:] = Status.NO_SIGNAL
+    finite = [np.isfinite(reader.data[tuple(x[:, 0])]).all() for x in thinned]
+    maps.status[:] = np.where(finite, Status.NO_SIGNAL, Status.BAD_DATA)
     if found := run.weigh(reader, estimator, tuple(np.hstack(thinned))):
         weighed, index, unit = found
         fitted, region = np.unique(

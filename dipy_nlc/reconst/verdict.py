@@ -129,7 +129,12 @@ def _cause(
     lifted, loss = (misfit[-1] or -misfit[worst]) > 0, fit.settings.loss
     near_floor = floor_share**2 > abs(misfit[worst])
     if not lifted:
-        return "floor too high" if near_floor and loss != "mse" else "other"
+        measured = fit.noise.air_mask is not None
+        return (
+            "floor too high"
+            if near_floor and loss != "mse" and not measured
+            else "other"
+        )
     ignored = loss == "mse" or (
         loss == "rician" and np.mean(fit.noise.base_n_coils) > 1.5
     )

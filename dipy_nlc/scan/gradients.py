@@ -1,5 +1,7 @@
 """Gradient tables that keep their exact b-values."""
 
+from typing import Any
+
 import numpy as np
 from dipy.core.gradients import GradientTable, gradient_table
 from numpy.typing import ArrayLike
@@ -36,7 +38,9 @@ def trace_gradient_table(bvals: ArrayLike) -> GradientTable:
         raise ValueError(f"b-values must be one list of numbers, not {bvals.shape}.")
     _check_sign(bvals)
     bvecs = np.tile([1.0, 0.0, 0.0], (bvals.size, 1))
-    return gradient_table(bvals, bvecs=bvecs, b0_threshold=0)
+    gtab = gradient_table(bvals, bvecs=bvecs, b0_threshold=0)
+    gtab.has_placeholders = True
+    return gtab
 
 
 def as_gradient_table(acquisition: Acquisition) -> GradientTable:
@@ -46,8 +50,8 @@ def as_gradient_table(acquisition: Acquisition) -> GradientTable:
         return trace_gradient_table(bvals)
     lengths = np.linalg.norm(bvecs, axis=1, keepdims=True)
     # Given them at once, DIPY would set b to 0 where the vector is zero.
-    gtab = trace_gradient_table(bvals)
-    gtab.bvals = gtab.bvals.copy()
+    gtab: Any = trace_gradient_table(bvals)
+    gtab.has_placeholders = False
     gtab.bvecs = np.divide(bvecs, lengths, out=np.zeros(bvecs.shape), where=lengths > 0)
     gtab.gradients = gtab.bvals[:, None] * gtab.bvecs
     return gtab

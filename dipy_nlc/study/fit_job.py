@@ -51,7 +51,10 @@ def fit_subject(job: Job) -> list[str]:
             job, keep_volumes="network" in job.files
         )
         if len(scan.acquisition) < len(model.gtab.bvals):
+            planned = model.signal_model.name
             model = settings.build_model(scan.acquisition, progress=job.progress)
+            if model.signal_model.name != planned:  # it would have other outputs
+                load_subject(job, keep_volumes=True)
         logger.info("Fitting the %s.", model.signal_model.name)
         # The model would repeat them, but count only the volumes that are used.
         warnings.simplefilter("ignore", SeriesWarning)

@@ -1,12 +1,13 @@
 """The one way to run a task, on one scan or on a thousand."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dipy_nlc.io.outputs import check_outputs, retire_outputs, set_aside
+from dipy_nlc.io.outputs import check_outputs, locked, retire_outputs, set_aside
 from dipy_nlc.io.subjects import Subject
 from dipy_nlc.study.messages import (
     USER_ERRORS,
@@ -39,6 +40,13 @@ class Job:
     checksums: dict[str, dict[str, str]]
     settings: Settings
     progress: bool
+
+
+def _alone(task: Callable[[Job], list[str]], out_dir: Path, job: Job) -> list[str]:
+    """Run a job with its folder locked, as the command has locked only ``out_dir``."""
+    folder = list(job.outputs.values())[-1].parent
+    with nullcontext() if folder.resolve() == out_dir.resolve() else locked(folder):
+        return task(job)
 
 
 @dataclass
@@ -174,7 +182,9 @@ class Runner:
         self, task: Callable[[Job], list[str]], jobs: Mapping[str, Job]
     ) -> None:
         """Run a task that writes a subject's outputs, and log its warnings."""
-        for count, (name, notes) in enumerate(self.each(task, jobs), start=1):
+        for count, (name, notes) in enumerate(
+            self.each(partial(_alone, task, self.out_dir), jobs), start=1
+        ):
             for note in notes:
                 logger.warning(f"{name}: {note}" if self.is_study else note)
             if self.is_study:

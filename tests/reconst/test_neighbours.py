@@ -191,7 +191,7 @@ def test_region_fits_are_right_at_low_snr():
     for label in range(1, 6):
         own, truth = fit[label - 1], scan.truth["D"][scan.labels == label].mean()
         assert abs(own.D - truth) < 0.025 * truth + 3 * own.std["D"]
-    assert (np.isnan(fit.D[-1]), fit.status[-1]) == (True, Status.NO_SIGNAL)
+    assert (np.isnan(fit.D[-1]), fit.status[-1]) == (True, Status.BAD_DATA)
 
 
 @pytest.mark.parametrize(("copies", "motion"), [(1, 0), (2, 0), (1, 0.03)])

@@ -8,6 +8,7 @@ from dipy_nlc import (
     MisfitWarning,
     NLCADCModel,
     NLCIVIMModel,
+    NLCKurtosisModel,
     NLCTensorModel,
     Status,
     trace_gradient_table,
@@ -142,3 +143,21 @@ def test_a_tensor_from_volumes_at_the_floor_is_undetermined():
     fit = NLCTensorModel(gradient_table(bvals, bvecs=bvecs), 88, 20).fit(data)
     for name in ("fa", "md"):
         assert fit.flagged(name).mean() > 0.9
+
+
+def test_fixed_values_and_predictions_go_with_directions():
+    bvals, bvecs = (
+        np.r_[0, [500.0] * 3, [1000.0] * 3],
+        np.r_[[[0, 0, 0]], np.eye(3), np.eye(3)],
+    )
+    signal = np.exp(-bvals * (bvecs**2 @ [1.7e-3, 0.3e-3, 0.4e-3]))
+    model = NLCKurtosisModel(
+        gradient_table(bvals, bvecs=bvecs), 1e-4, 1, fixed={"K": 0}, fit_method="mle"
+    )
+    for fit in (model.fit(signal), model.fit_regions([signal], [1])[0]):
+        assert float(fit.D) == pytest.approx(0.8e-3, rel=0.01)
+        along = fit.predict(gradient_table(bvals[[0, 4]], bvecs=bvecs[[0, 4]]))
+        np.testing.assert_allclose(along, signal[[0, 4]], rtol=0.01)
+        assert fit.predict(trace_gradient_table([1000]))[0] == pytest.approx(
+            np.exp(-0.8), rel=0.01
+        )

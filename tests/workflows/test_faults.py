@@ -179,3 +179,12 @@ def test_advice_on_another_grid_does_not_mirror_the_mask(scan, fit, phantom):
         "copying the scan's affine would move or mirror it"
         in fit(*scan, "mask.nii").err
     )
+
+
+def test_a_study_does_not_write_into_a_subjects_busy_folder(save, phantom, fit):
+    for name in "ab":
+        save(f"{name}/dwi.nii", phantom.data)
+    with outputs.locked(Path("maps/a")):
+        result = fit("*/dwi.nii", save("bvals", phantom.bvals), out="maps")
+    assert "a failed" in result.err
+    assert Path("maps/b/nlc.json").exists()
