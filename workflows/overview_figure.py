@@ -15,15 +15,16 @@ def main() -> None:
     picture = parser.parse_args().picture
     scan = patient()
     gtab = trace_gradient_table(scan.bvals)
-    maps = {"Truth": (scan.truth["D"], scan.truth["f"])}
+    body = scan.labels > 0
+    maps = {"Truth": (scan.truth["D"] * body, scan.truth["f"] * body)}
     for name, options in {
         "Least squares": {"loss": "mse", "fit_method": "mle"},
         "dipy_nlc": {},
     }.items():
-        fit = NLCIVIMModel(gtab, **options).fit(scan.data, scan.labels > 0)
+        fit = NLCIVIMModel(gtab, **options).fit(scan.data, body)
         maps[name] = (fit.D, fit.perfusion_fraction)
 
-    figure = Figure(figsize=(13, 2), layout="constrained")
+    figure = Figure(figsize=(13, 2.2), layout="constrained")
     scales = [("D, 10⁻³ mm²/s", 1000, 3, "viridis"), ("f", 1, 0.4, "magma")]
     for k, row in enumerate(figure.subplots(1, 6).reshape(2, 3)):
         label, factor, top, colours = scales[k]
