@@ -35,13 +35,14 @@ class Lattice:
         margin = steps * 2 ** (LEVELS - 1)
         places = places.T - places.amin(1)
         extent = places.amax(0) + 1
+        extent[0].clamp_(min=2)  # even a lone voxel needs places for neighbours
         margin = margin * (extent > 1)
         shape = (extent + 2 * margin).tolist()
         strides = places.new_tensor([shape[1] * shape[2], shape[2], 1])
         axes = [(-1, 0, 1) if size > 1 else (0,) for size in extent.tolist()]
         offsets = places.new_tensor([step for step in product(*axes) if any(step)])
-        self.axes = offsets.view(-1, 3).abs().float()
-        self._offsets = (offsets.view(-1, 3) * steps * strides).sum(1)
+        self.axes = offsets.abs().float()
+        self._offsets = (offsets * steps * strides).sum(1)
         self._flat = ((places + margin) * strides).sum(1)
         size = shape[0] * shape[1] * shape[2]
         self._grid = torch.full((size,), count, dtype=torch.int32, device=places.device)

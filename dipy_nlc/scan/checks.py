@@ -96,8 +96,8 @@ def check_series(
     # The b = 0 volumes are on trial, so they have no say in what is tissue.
     tissue = _brightest(sample, weighted)
     if len(tissue) >= _FEWEST_VOXELS:
-        _check_noise_volumes(sample, bvals, names)
         _check_adc_map(tissue, bvals, names)
+        _check_noise_volumes(sample, bvals, names)
         _check_decay(sample, bvals, names)
         vectors = np.nan_to_num(gtab.bvecs)[usable][~weighted]
         if bvals.min() <= _DIRECTIONS_AGREE or not np.ptp(vectors, axis=0).any():

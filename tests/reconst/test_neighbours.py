@@ -219,3 +219,14 @@ def test_faulty_labels_are_refused(labels):
         NLCADCModel(trace_gradient_table([0, 800])).fit_regions(
             [[9, 4], [8, 3]], labels
         )
+
+
+def test_a_lone_voxel_far_from_the_body_is_fitted(plain):
+    scan, trained, fit = plain
+    data, mask = (
+        np.pad(scan.data, [(0, 20), (0, 0), (0, 0), (0, 0)]),
+        np.zeros((76, 56, 4)),
+    )
+    data[-1, 0, 0], mask[-1, 0, 0] = scan.data[scan.labels == 2][0], 1
+    lone = trained.fit(data, mask, noise=fit.noise[0, 0, 0])[-1, 0, 0]
+    assert abs(lone.D - scan.truth["D"][scan.labels == 2][0]) < 5 * lone.std["D"]

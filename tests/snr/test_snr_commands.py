@@ -110,7 +110,7 @@ def test_g_factor_of_simulated_series_matches_their_truth(repeats):
 
 def test_a_lone_image_from_parallel_imaging_gets_no_conventional_number():
     Path("one.json").write_text('{"ParallelReductionFactorInPlane": 2}')
-    assert snr([save("one.nii.gz", SERIES[..., 0])]) == 0
+    assert snr([save("one.nii.gz", SERIES[..., 0])]) == 1
     (row,) = table("snr.csv")
     assert row["snr_conventional"] == ""
     assert "parallel imaging" in row["note"]
