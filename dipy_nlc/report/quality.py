@@ -12,7 +12,7 @@ from dipy_nlc.scan.acquisition import Acquisition
 _TROUBLE = Status.BAD_DATA | Status.NO_SIGNAL | Status.EXCESS_SCATTER | Status.OUTLIER
 _LOW_SNR = 5
 _LOW_POOLED_SNR = 20  # times the root of the number of volumes
-_STRAY_VOLUME, _STRAY_RATIO = 0.1, 6  # of S0, and times the median offset
+_STRAY_VOLUME, _STRAY_RATIO = 0.1, 8  # of S0, and times the median offset
 _MOSTLY_TROUBLED = 0.8
 _FEWEST_PEERS = 3
 # Figure, its name, and the ratios to the study's median that are still ordinary.
