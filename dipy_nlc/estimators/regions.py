@@ -8,13 +8,14 @@ from dipy_nlc.estimators.estimator import Estimate
 from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal
 from dipy_nlc.estimators.linearised import Linearised
 from dipy_nlc.estimators.scatter import Weighed
+from dipy_nlc.estimators.scoring import NEGLIGIBLE_GAIN
 from dipy_nlc.models.directions import DirectionalEquation
 from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.models.standard import StandardScale
 
 _MOST_STEPS = 60
 _DAMPING, _LONGEST_STEP = 1.0, 0.5  # on the standard scale
-_ENOUGH, _NEGLIGIBLE = 1e-3, 0.1  # nats
+_ENOUGH = 1e-3  # nats
 
 
 def fit_regions(
@@ -111,7 +112,7 @@ def fit_regions(
     std = torch.zeros_like(typical)
     std[equation.rows] = errors.sqrt().float() * slopes
     marks = torch.zeros(4, count, dtype=torch.bool, device=unit.device)
-    marks[0], marks[2] = dispersion > 4 * overlap, gain > _NEGLIGIBLE * dispersion
+    marks[0], marks[2] = dispersion > 4 * overlap, gain > NEGLIGIBLE_GAIN * dispersion
     density = voxels.log_likelihood(predicted) - len(predicted) * unit.log()
     return Estimate(
         typical,

@@ -12,7 +12,7 @@ from dipy_nlc.models.equation import SignalEquation
 _ROUNDS = 25
 _STEPS_PER_ROUND = 2
 _LONGEST_STEP = 2.0
-_NEGLIGIBLE_GAIN = 0.1  # nats, or under half a standard deviation
+NEGLIGIBLE_GAIN = 0.1  # nats, or under half a standard deviation
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def optimise(
         state, promise = scoring_round(equation, voxels, objective, state)
         free[:, active], hessian[..., active] = state[1], state[-1]
         going = (promise > objective.tolerance).nonzero()[:, 0]
-        unconverged[active] = ~(promise < _NEGLIGIBLE_GAIN)
+        unconverged[active] = ~(promise < NEGLIGIBLE_GAIN)
         if not len(going):
             break
         active, voxels = active[going], voxels[going]

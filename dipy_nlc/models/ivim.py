@@ -7,6 +7,8 @@ from dipy_nlc.models.adc import D
 from dipy_nlc.models.description import DIFFUSIVITY, FRACTION, Parameter, SignalModel
 from dipy_nlc.models.equation import decay
 
+PERFUSION_FADED = 200  # s/mm², by which the signal of blood has gone
+
 F = Parameter("perfusion_fraction", "f", FRACTION, (0, 1), 0.13, width=1.5, flag="F")
 D_STAR = Parameter(
     *("D_star", "D*", DIFFUSIVITY, (0.005, 0.2), 0.035),

@@ -56,12 +56,12 @@ def settle_noise(
             noise = estimate_noise(
                 series, model.gtab, sigma=model.sigma, n_coils=model.n_coils
             )
-    if isinstance(equation, ScalarEquation):
-        equation = with_directions(equation, np.nan_to_num(model.gtab.bvecs))
-    spare = series.shape[-1] > len(equation.centre)
-    # With no volume to spare, what looks like noise may be this model's own decay.
-    if noise.source == "tissue" and series.ndim < 3 and not spare:
-        noise = replace(noise, base_sigma=np.nan, source="none")
+    if noise.source == "tissue" and series.ndim < 3:
+        if isinstance(equation, ScalarEquation):
+            equation = with_directions(equation, np.nan_to_num(model.gtab.bvecs))
+        # With no volume to spare, what looks like noise may be this model's own decay.
+        if series.shape[-1] <= len(equation.centre):
+            noise = replace(noise, base_sigma=np.nan, source="none")
     return noise.for_data(series.shape)
 
 

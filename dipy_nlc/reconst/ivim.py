@@ -13,14 +13,14 @@ from dipy_nlc.estimators.estimator import Solver
 from dipy_nlc.estimators.reference import segmented
 from dipy_nlc.models.description import SignalModel
 from dipy_nlc.models.equation import column
-from dipy_nlc.models.ivim import IVIM
+from dipy_nlc.models.ivim import IVIM, PERFUSION_FADED
 from dipy_nlc.models.ivim_kurtosis import IVIM_KURTOSIS
 from dipy_nlc.reconst.fit import NLCFit
 from dipy_nlc.reconst.model import FIT_METHODS, NLCModel
 from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.gradients import AcquisitionError
 
-_GAUSSIAN_UP_TO, _PERFUSION_FADED = 1000, 200  # s/mm²
+_GAUSSIAN_UP_TO = 1000  # s/mm²
 _LEAST_D_STAR = 1e-4  # mm²/s; its scale is logarithmic
 
 
@@ -67,7 +67,7 @@ class NLCIVIMModel(NLCModel[NLCIVIMFit]):
         n_coils: ArrayLike | None = None,
         *,
         kurtosis: bool | None = None,
-        b_split: float = _PERFUSION_FADED,
+        b_split: float = PERFUSION_FADED,
         bounds: Mapping[str, tuple[float, float]] | Sequence[Any] | None = None,
         **options: Any,
     ) -> None:
@@ -87,7 +87,7 @@ class NLCIVIMModel(NLCModel[NLCIVIMFit]):
         shells = self._acquisition.by_shell(self._acquisition.bvals)
         # Scanners write a nominal 1000 as up to 1030.
         beyond = shells.max() > 1.03 * _GAUSSIAN_UP_TO
-        enough = len(shells) > 3 and np.sum(shells >= 0.97 * _PERFUSION_FADED) >= 3
+        enough = len(shells) > 3 and np.sum(shells >= 0.97 * PERFUSION_FADED) >= 3
         bent = beyond and enough and self.fit_method != "segmented"
         return [IVIM_KURTOSIS, IVIM] if bent else [IVIM, IVIM_KURTOSIS]
 

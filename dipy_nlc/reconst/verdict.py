@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dipy_nlc.models.ivim import PERFUSION_FADED
 from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.noise.correlation import acquired_pixel
 from dipy_nlc.reconst.sample import VoxelSample
@@ -23,7 +24,6 @@ _TOLERATED_BETWEEN = 0.1  # the first and the last shell steer a fit more than o
 _ERRORS = 3
 _OVERSHOOT = 0.4  # standard deviations; the mean of a Gaussian's lower half
 _BRIGHTNESS_GROUPS, _DECAY_GROUPS, _LEAST_GROUP = 4, 3, 200
-_PERFUSION_FADED = 200  # s/mm²
 
 _ADVICE = {
     "perfusion": "The likely cause is perfusion at the low b-values. Fit IVIM "
@@ -121,7 +121,7 @@ def _cause(
     """Name the likely cause, given the floor's share of the last shell's signal."""
     model = fit.settings.signal_model
     has_blood = any(parameter.fraction for parameter in model.parameters)
-    if b[0] < _PERFUSION_FADED > b[1] and misfit[0] > _TOLERATED and not has_blood:
+    if b[0] < PERFUSION_FADED > b[1] and misfit[0] > _TOLERATED and not has_blood:
         return "perfusion"
     if b[worst] < b[-1] / 2:
         return "other"
