@@ -116,7 +116,7 @@ def cramer_rao_variances(model: str, phantom: Phantom) -> Floats:
     """Return the least variance of an unbiased estimate, as (parameters, voxels)."""
     equation = ScalarEquation(MODELS[model].signal_model, phantom.bvals).double()
     linearised = equation.linearise(torch.from_numpy(true_params(model, phantom)))
-    signals, jacobian = (part.numpy() / phantom.sigma for part in linearised)
+    signals, jacobian = (np.stack(list(part)) / phantom.sigma for part in linearised)
     grid = np.linspace(signals.min(), signals.max(), 1000)
     information = np.interp(signals, grid, fisher_information(grid, phantom.n_coils))
     matrices = np.einsum("pbv,bv,qbv->vpq", jacobian, information, jacobian)

@@ -9,13 +9,13 @@ from scipy.optimize import minimize
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from dipy_nlc.estimators.devices import batch_voxels
+from dipy_nlc.backend.batches import PerVoxel, in_batches
+from dipy_nlc.backend.plan import plan_for
 from dipy_nlc.estimators.estimator import Estimator
-from dipy_nlc.estimators.posterior import draw
+from dipy_nlc.estimators.posterior import draw, draw_values
 from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.estimators.scatter import Weighed
 from dipy_nlc.estimators.training import LEAST_VOXELS_FOR_PRIOR, placed_prior
-from dipy_nlc.likelihood.chunks import chunk_elements
 from dipy_nlc.models.equation import decay
 
 # From the network's Gaussian and from the Laplace one.
@@ -28,7 +28,7 @@ Chunk = tuple[Tensor, Tensor]  # the prior's features, and the draws' log weight
 
 
 @dataclass(frozen=True)
-class DrawnVoxels:
+class DrawnVoxels(PerVoxel):
     """Draws of some voxels' parameters, which give their evidence under any prior.
 
     Attributes
@@ -43,16 +43,10 @@ class DrawnVoxels:
     brightness: Tensor
     log_weights: Tensor
 
-    def __getitem__(self, index: Tensor | slice) -> "DrawnVoxels":
-        tensors = (self.free, self.brightness, self.log_weights)
-        return DrawnVoxels(*(tensor[..., index] for tensor in tensors))
-
     def chunks(self, prior: TissuePrior) -> list[Chunk]:
         """Return cache-sized chunks, scaled so that the best draw's term is about 1."""
         draws, count = self.log_weights.shape
-        size = max(
-            1, 2 * chunk_elements(self.free.device) // (draws * len(prior.table))
-        )
+        size = plan_for(self.free.device).batch_voxels(draws * len(prior.table))
         chunks = []
         for start in range(0, count, size):
             part = self[start : start + size]
@@ -74,11 +68,9 @@ def _shares(coefficients: Tensor, chunk: Chunk) -> tuple[Tensor, Tensor]:
     return terms.mul_(evidence.reciprocal()), evidence
 
 
-def maximise_evidence(prior: TissuePrior, evidence: list[DrawnVoxels]) -> None:
+def maximise_evidence(prior: TissuePrior, drawn: DrawnVoxels) -> None:
     """Move the prior's components to where they best explain the voxels."""
-    chunks = [chunk for part in evidence for chunk in part.chunks(prior)]
-    voxels = sum(log_weights.shape[1] for _, log_weights in chunks)
-    start = prior.table.detach()
+    chunks, voxels, start = drawn.chunks(prior), len(drawn), prior.table.detach()
     # Steps in rough standard errors keep the search well conditioned.
     _, variance, log_weight = prior.unpack(start)
     others = variance.new_ones(len(start), variance.shape[1] + 1)
@@ -115,17 +107,19 @@ def maximise_evidence(prior: TissuePrior, evidence: list[DrawnVoxels]) -> None:
     prior.table.copy_(table_at(best.x))
 
 
-def _draws(estimator: Estimator, sample: Weighed, index: Tensor) -> DrawnVoxels:
+def _draws(estimator: Estimator, sample: Weighed) -> DrawnVoxels:
     """Return draws at random points, whose errors average out over voxels."""
     generator = torch.Generator().manual_seed(0)
-    voxels, proposals = sample.voxels[index], []
-    gaussians = estimator.proposals(voxels, sample.fit[index])
+    voxels, proposals = sample.voxels, []
+    index = torch.arange(len(voxels), device=estimator.device)
+    gaussians = estimator.proposals(voxels, sample.fit)
     for q, count in zip(gaussians, _DRAWS, strict=True):
         shape = (count // 2, len(q.mean), _POINT_SETS)
         sets = torch.randn(shape, generator=generator, dtype=torch.float32)
         half = sets.to(index.device)[..., index % _POINT_SETS]
         proposals.append((q, torch.cat([half, -half])))
-    draws = draw(estimator.equation, voxels, proposals)
+    values = draw_values(voxels, sum(_DRAWS))
+    draws = in_batches(draw, estimator.equation, voxels, proposals, values=values)
     return DrawnVoxels(draws.free, voxels.brightness, draws.log_weights)
 
 
@@ -139,7 +133,5 @@ def adapt(estimator: Estimator, sample: Weighed) -> Estimator:
         prior = placed_prior(estimator, sample.voxels)
     prior = prior.extended(estimator.equation)
     if prior.learned:
-        size = batch_voxels(estimator.device, len(sample.voxels.signals))
-        parts = torch.arange(count, device=estimator.device).split(size)
-        maximise_evidence(prior, [_draws(estimator, sample, part) for part in parts])
+        maximise_evidence(prior, _draws(estimator, sample))
     return replace(estimator, prior=prior)

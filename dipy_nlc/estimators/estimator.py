@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dipy_nlc.backend.batches import PerVoxel, in_batches
+from dipy_nlc.backend.compiler import fused
 from dipy_nlc.estimators.gaussian import Gaussian
 from dipy_nlc.estimators.network import Network
 from dipy_nlc.estimators.posterior import posterior
@@ -15,6 +17,7 @@ from dipy_nlc.estimators.scoring import (
     BROAD_POSTERIOR,
     LIKELIHOOD,
     fisher_std,
+    grid_start,
     optimise,
 )
 from dipy_nlc.estimators.voxels import Voxels
@@ -25,7 +28,7 @@ Solver = Callable[[Voxels], tuple[Tensor, Tensor | None]]
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(PerVoxel):
     """Results for a batch, with voxels on the last axis and S0 in the batch's units.
 
     ``marks`` holds those of ``Weighed``, then which voxels are unlike the scan, which
@@ -37,9 +40,6 @@ class Estimate:
     marks: Tensor
     residual: Tensor
     log_likelihood: Tensor
-
-    def __getitem__(self, index: Tensor) -> "Estimate":
-        return Estimate(*(tensor[..., index] for tensor in vars(self).values()))
 
     @classmethod
     def at(
@@ -53,25 +53,39 @@ class Estimate:
         is_posterior: bool = False,
     ) -> "Estimate":
         """Judge these parameters against their voxels; missing ``marks`` are false."""
-        data_std, predicted = (
-            fisher_std(equation, voxels, params),
-            equation.signal(params),
+        missing = marks.new_zeros(4 - len(marks), len(voxels))
+        own = (voxels, torch.cat([marks, missing]), params, std)
+        return in_batches(
+            _judged, equation, *own, is_posterior, values=len(voxels.signals)
         )
-        residuals = voxels.signals - voxels.moments(predicted)[0]
-        marks = torch.cat([marks, marks.new_zeros(4 - len(marks), len(voxels))])
-        clarity = voxels.information(predicted) * predicted**2
-        at_bound = equation.at_bound(
-            params, (std, data_std) if is_posterior and std is not None else ()
-        )
-        return cls(
-            params,
-            data_std if std is None else std * (data_std > 0),  # exactly 0 if fixed
-            torch.cat(
-                [marks, at_bound, equation.undetermined(params, data_std, clarity)]
-            ),
-            (residuals**2).mean(0).sqrt(),
-            voxels.log_likelihood(predicted),
-        )
+
+
+@fused
+def _judged(
+    equation: SignalEquation,
+    voxels: Voxels,
+    marks: Tensor,
+    params: Tensor,
+    std: Tensor | None,
+    is_posterior: bool,
+) -> Estimate:
+    data_std, predicted = fisher_std(equation, voxels, params), equation.signal(params)
+    residuals = voxels.signals - voxels.moments(predicted)[0]
+    clarity = voxels.information(predicted) * predicted**2
+    spreads = (std, data_std) if is_posterior and std is not None else ()
+    at_bound = equation.at_bound(params, spreads)
+    return Estimate(
+        params,
+        data_std if std is None else std * (data_std > 0),  # exactly 0 if fixed
+        torch.cat([marks, at_bound, equation.undetermined(params, data_std, clarity)]),
+        (residuals**2).mean(0).sqrt(),
+        voxels.log_likelihood(predicted),
+    )
+
+
+@fused
+def _proposal(network: Network, voxels: Voxels, laplace: Gaussian) -> Gaussian:
+    return network.gaussian(network.inputs(voxels)).widened(1.15).completed(laplace)
 
 
 @dataclass(frozen=True)
@@ -106,11 +120,15 @@ class Estimator:
 
     def start(self, voxels: Voxels) -> Tensor:
         """Return the grid's best point, or the network's output if that fits better."""
-        equation = self.equation
-        grid = equation.guess(voxels.without_floor())
+        grid = grid_start(self.equation, voxels)
         if self.network is None or self.prior is not None:
             return grid
-        own = self.network.output(voxels).clamp(-6, 6)
+        return in_batches(self._better_start, voxels, grid, values=len(voxels.signals))
+
+    @fused
+    def _better_start(self, voxels: Voxels, grid: Tensor) -> Tensor:
+        assert self.network is not None
+        equation, own = self.equation, self.network.output(voxels).clamp(-6, 6)
         starts = torch.stack([torch.cat([own, grid[len(own) :]]), grid])
         losses = voxels.loss(equation.signal(equation.constrain(starts)))
         return torch.where(losses[0] <= losses[1], starts[0], starts[1])
@@ -128,8 +146,10 @@ class Estimator:
     def proposals(self, voxels: Voxels, laplace: Gaussian) -> tuple[Gaussian, Gaussian]:
         """Return the network's Gaussian, widened to cover the tails, and the other."""
         assert self.network is not None
-        own = self.network.gaussian(self.network.inputs(voxels)).widened(1.15)
-        return own.completed(laplace), laplace
+        values = 2 * len(voxels.signals)
+        return in_batches(
+            _proposal, self.network, voxels, laplace, values=values
+        ), laplace
 
     def raw_output(self, voxels: Voxels) -> tuple[Tensor, None]:
         """Return the network's own parameters; this can serve as a solver."""
@@ -142,7 +162,8 @@ class Estimator:
         """Return the results for a batch, in which ``tissue`` marks what is not air."""
         equation, prior = self.equation, self.prior
         if self.solver is not None:
-            return Estimate.at(equation, voxels, tissue[None][:0], *self.solver(voxels))
+            found = in_batches(self.solver, voxels, values=len(voxels.signals))
+            return Estimate.at(equation, voxels, tissue[None][:0], *found)
         weighed = self.weigh(voxels, around)
         voxels, marks = weighed.voxels, weighed.marks
         if prior is None:

@@ -4,19 +4,37 @@
 the same algebra is a few operations on long rows, and never waits for a GPU.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from dipy_nlc.backend.batches import PerVoxel
 
-def gram(jacobian: Tensor, weights: Tensor) -> Tensor:
+Rows = Sequence[Tensor] | Tensor
+
+
+def _matrix(rows: list[list[Tensor]]) -> Tensor:
+    entries = torch.stack([entry for row in rows for entry in row])
+    return entries.unflatten(0, (len(rows), len(rows)))
+
+
+def _less(total: Tensor, left: Rows, right: Rows) -> Tensor:
+    """Return ``total`` less the products of two lists' entries."""
+    for a, b in zip(left, right, strict=False):
+        total = torch.addcmul(total, a, b, value=-1)
+    return total
+
+
+def gram(jacobian: Rows, weights: Tensor) -> Tensor:
     """Return J W J' as (size, size, voxels), for J of (size, volumes, voxels)."""
-    size, _, count = jacobian.shape
-    matrix = jacobian.new_zeros(size, size, count)
-    for k in range(size):
-        matrix[k:, k] = matrix[k, k:] = (jacobian[k:] * (jacobian[k] * weights)).sum(1)
-    return matrix
+    rows, size = list(jacobian), len(jacobian)
+    weighted = [row * weights for row in rows]
+    sums = [[(x * row).sum(0) for x in weighted[: k + 1]] for k, row in enumerate(rows)]
+    return _matrix(
+        [[sums[max(j, k)][min(j, k)] for j in range(size)] for k in range(size)]
+    )
 
 
 def diagonal(values: Tensor) -> Tensor:
@@ -30,20 +48,45 @@ def times(matrix: Tensor, vector: Tensor) -> Tensor:
     return (matrix * vector).sum(1)
 
 
-def cholesky(matrix: Tensor) -> Tensor:
-    """Return the lower factor of (size, size, voxels), read from its lower triangle."""
-    factor = torch.zeros_like(matrix)
-    for k in range(len(matrix)):
-        rest = matrix[k:, k] - (factor[k:, :k] * factor[k, :k]).sum(1)
+def _factor(matrix: Tensor) -> list[list[Tensor]]:
+    rows: list[list[Tensor]] = []
+    for k, entries in enumerate(matrix.unbind()):
+        row: list[Tensor] = []
+        for j, above in enumerate(rows):
+            row.append(_less(entries[j], row, above) / above[j])
         # Rounding can take a nearly singular pivot below zero.
-        pivot = torch.maximum(rest[0], 1e-6 * matrix[k, k]).sqrt()
-        factor[k + 1 :, k] = rest[1:] / pivot
-        factor[k, k] = pivot
-    return factor
+        pivot = torch.maximum(_less(entries[k], row, row), 1e-6 * entries[k])
+        rows.append([*row, pivot.sqrt()])
+    return rows
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """Return the lower factor of (size, size, ...), read from its lower triangle."""
+    zero = torch.zeros_like(matrix[0, 0])
+    return _matrix([row + [zero] * (len(matrix) - len(row)) for row in _factor(matrix)])
+
+
+def _inverse(factor: Sequence[Rows]) -> Tensor:
+    """Return the inverse of L L', for a lower factor L, from its last row up."""
+    size, found = len(factor), {}
+    for k in reversed(range(size)):
+        pivot, later = factor[k][k].reciprocal(), range(k + 1, size)
+        below = [factor[j][k] for j in later]
+        for i in reversed(range(k, size)):
+            first = pivot if i == k else torch.zeros_like(pivot)
+            entry = _less(first, below, [found[i, j] for j in later]) * pivot
+            found[i, k] = found[k, i] = entry
+    return _matrix([[found[i, k] for k in range(size)] for i in range(size)])
+
+
+def inverse(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the inverses of positive (size, size, ...), and its log-determinants."""
+    factor = _factor(matrix)
+    return _inverse(factor), 2 * torch.stack([row[-1] for row in factor]).log().sum(0)
 
 
 @dataclass(frozen=True)
-class Gaussian:
+class Gaussian(PerVoxel):
     """Gaussians whose inverse covariance is ``factor @ factor.T``.
 
     Attributes
@@ -56,9 +99,6 @@ class Gaussian:
     mean: Tensor
     factor: Tensor
 
-    def __getitem__(self, index: Tensor | slice) -> "Gaussian":
-        return Gaussian(self.mean[:, index], self.factor[..., index])
-
     def widened(self, ratio: float) -> "Gaussian":
         """Return the Gaussians with their standard deviations times ``ratio``."""
         return Gaussian(self.mean, self.factor / ratio)
@@ -66,8 +106,12 @@ class Gaussian:
     def completed(self, other: "Gaussian") -> "Gaussian":
         """Return the Gaussians with those dimensions of ``other`` that they lack."""
         size = len(self.mean)
-        factor = other.factor.clone()
-        factor[:size, :size], factor[size:, :size] = self.factor, 0
+        if size == len(other.mean):
+            return self
+        own = torch.nn.functional.pad(
+            self.factor, (0, 0, 0, 0, 0, len(other.mean) - size)
+        )
+        factor = torch.cat([own, other.factor[:, size:]], dim=1)
         return Gaussian(torch.cat([self.mean, other.mean[size:]]), factor)
 
     def offsets(self, normal: Tensor) -> Tensor:
@@ -91,20 +135,24 @@ class Gaussian:
 
     def covariance(self) -> Tensor:
         """Return the covariances, of shape (size, size, voxels)."""
-        axes = self.axes()
-        return (axes[:, :, None] * axes[:, None]).sum(0)
+        return _inverse([row.unbind() for row in self.factor.unbind()])
 
     def times_covariance(self, vector: Tensor) -> Tensor:
         """Return the covariance times ``vector``, of shape (size, voxels)."""
-        solved = torch.zeros_like(vector)
-        for k, row in enumerate(self.factor):
-            solved[k] = (vector[k] - (row[:k] * solved[:k]).sum(0)) / row[k]
-        return self.offsets(solved)
+        solved: list[Tensor] = []
+        for k, row in enumerate(self.factor.unbind()):
+            solved.append(_less(vector[k], solved, row.unbind()) / row[k])
+        return self.offsets(torch.stack(solved))
 
     def log_prob(self, points: Tensor) -> Tensor:
         """Return the log-density of (..., size, voxels), less a constant."""
-        normal = ((points - self.mean).unsqueeze(-2) * self.factor).sum(-3)
-        return self.log_peak() - 0.5 * (normal * normal).sum(-2)
+        offsets, total = (points - self.mean).unbind(-2), self.log_peak()
+        for k, entries in enumerate(self.factor.unbind(1)):
+            normal = _less(
+                -offsets[k] * entries[k], offsets[k + 1 :], entries[k + 1 :].unbind()
+            )
+            total = torch.addcmul(total, normal, normal, value=-0.5)
+        return total
 
     def log_peak(self) -> Tensor:
         """Return ``log_prob`` at the mean."""

@@ -5,12 +5,12 @@ voxels without the bias of voxelwise maximum likelihood.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal, gram, times
+from dipy_nlc.backend.batches import PerVoxel
+from dipy_nlc.estimators.gaussian import diagonal, gram, inverse, times
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.models.standard import StandardScale
 
@@ -18,7 +18,7 @@ _LONGEST_STEP = 1.0
 
 
 @dataclass(frozen=True)
-class Linearised:
+class Linearised(PerVoxel):
     """Quadratic log-likelihoods, on the standard scale.
 
     Attributes
@@ -48,9 +48,10 @@ class Linearised:
     ) -> "Linearised":
         """Linearise at these parameters."""
         predicted, jacobian = scale.equation.linearise(params)
-        jacobian = jacobian[scale.equation.rows] * scale.slopes(params)[:, None]
-        score = -(jacobian * voxels.loss_and_slope(predicted)[1]).sum(1)
-        full = gram(jacobian, voxels.information(predicted))
+        rows, slopes = [jacobian[k] for k in scale.equation.rows], scale.slopes(params)
+        pull = voxels.loss_and_slope(predicted)[1]
+        score = -slopes * torch.stack([(row * pull).sum(0) for row in rows])
+        full = gram(rows, voxels.information(predicted)) * slopes * slopes[:, None]
         own = full[0, :1] + 0.1  # which keeps S0 finite in air
         coupling = full[0, 1:] / own
         return cls(
@@ -62,29 +63,19 @@ class Linearised:
             coupling,
         )
 
-    @classmethod
-    def join(cls, parts: list["Linearised"]) -> "Linearised":
-        """Return several batches as one."""
-        rows = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(*(torch.cat(tensors, -1) for tensors in rows))
-
-    def __getitem__(self, index: Tensor | slice) -> "Linearised":
-        return Linearised(*(tensor[..., index] for tensor in vars(self).values()))
-
     def params(self, scale: StandardScale, point: Tensor) -> Tensor:
         """Return all the parameters, after a limited step towards another point."""
         step = point - self.point
         step = step * (_LONGEST_STEP / step.abs().amax(0)).clamp_max(1)
         step = scale.values(scale.params(self.log_S0, self.point + step)) - self.point
         return scale.params(
-            self.log_S0 - (self.coupling * step).sum(0), self.point + step
+            self.log_S0 - (self.coupling * step).sum(0, keepdim=True), self.point + step
         )
 
     def capped(self, spread: float) -> tuple[Tensor, Tensor]:
         """Return the information and score on the mean of tissue with this spread."""
         stiffness = diagonal(torch.full_like(self.point, spread**-2))
-        both = Gaussian(self.point, cholesky(self.information + stiffness))
-        share = both.covariance() / spread**2
+        share = inverse(self.information + stiffness)[0] / spread**2
         return (share[:, :, None] * self.information).sum(1), times(share, self.score)
 
     def under(
@@ -107,17 +98,17 @@ class Linearised:
             score = score + coupling * excess / variance
             evidence = -(variance.log() + excess**2 / variance) / 2
         total = information + diagonal(precision.expand_as(offset))
-        posterior = Gaussian(offset.flatten(1), cholesky(total.flatten(2)))
-        covariance = posterior.covariance().view_as(total)
+        covariance, log_determinant = inverse(total)
         step = times(covariance, score + offset * precision)
         # Summed at the posterior's mean, no term is large at any SNR.
         terms = step * (score - times(information, step) / 2)
         terms = terms - (step - offset) ** 2 * precision / 2 - std.log()
-        evidence = evidence + terms.sum(0) - posterior.log_peak().view(terms.shape[1:])
+        evidence = evidence + terms.sum(0) - log_determinant / 2
         return Posteriors(evidence, self.point[:, None] + step, covariance)
 
 
-class Posteriors(NamedTuple):
+@dataclass(frozen=True)
+class Posteriors(PerVoxel):
     """Gaussians with their log-evidence, with components and voxels last."""
 
     evidence: Tensor
@@ -127,7 +118,9 @@ class Posteriors(NamedTuple):
     def and_also(self, other: "Posteriors") -> "Posteriors":
         """Return the components of both."""
         return Posteriors(
-            *(torch.cat(pair, -2) for pair in zip(self, other, strict=True))
+            torch.cat([self.evidence, other.evidence], -2),
+            torch.cat([self.mean, other.mean], -2),
+            torch.cat([self.covariance, other.covariance], -2),
         )
 
     def mixed(self, log_weights: Tensor) -> "Posteriors":

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from dipy_nlc.backend.batches import PerVoxel
+from dipy_nlc.backend.compiler import fused
+from dipy_nlc.estimators.lattice import LEVELS
 from dipy_nlc.estimators.linearised import Linearised, Posteriors
 from dipy_nlc.estimators.network import perceptron, run_perceptron
-from dipy_nlc.estimators.pooling import LEVELS
 from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.models.standard import StandardScale
 
@@ -22,7 +23,8 @@ _LOG_BROAD_SHARE = math.log(0.005)
 _STEP, _AMPLITUDE, _FIT = 0.3, 30.0, 0.2
 
 
-class Mixture(NamedTuple):
+@dataclass(frozen=True)
+class Mixture(PerVoxel):
     """Diagonal Gaussians of (size, components, voxels), on the standard scale.
 
     ``log_weights`` has one more component, the scan-wide prior.
@@ -70,6 +72,10 @@ class NeighbourNetwork(nn.Module):
             widths = torch.tensor(_FIRST_LOG_WIDTHS).repeat(size)
             self.biases[-1][-len(widths) :, 0] = widths
 
+    def kernel(self) -> Tensor:
+        """Return the penalties of ``Level.ring``, as (levels, 5, 1)."""
+        return self.log_kernel.exp()[..., None]
+
     def forward(self, fits: Tensor, errors: Tensor, counts: Tensor) -> Mixture:
         """Return the prior, from fits and errors (levels, size, voxels), and counts."""
         count, size = len(_FIRST_LOG_WIDTHS), fits.shape[1]
@@ -93,6 +99,7 @@ class NeighbourNetwork(nn.Module):
         return Mixture(mean + 0.3 * shift, std, outputs[: count + 1].log_softmax(0))
 
 
+@fused
 def under_scan_prior(
     prior: TissuePrior, scale: StandardScale, voxels: Linearised, brightness: Tensor
 ) -> tuple[Posteriors, Tensor]:
@@ -124,7 +131,7 @@ def under_scan_prior(
 
 
 @dataclass(frozen=True)
-class LocalPrior:
+class LocalPrior(PerVoxel):
     """Each voxel's whole prior, over the unconstrained parameters.
 
     Attributes
@@ -144,18 +151,10 @@ class LocalPrior:
     amplitude: Tensor
     trust: Tensor
 
-    def __getitem__(self, index: Tensor | slice) -> "LocalPrior":
-        mixture = Mixture(*(part[..., index] for part in self.mixture))
-        return replace(
-            self,
-            mixture=mixture,
-            amplitude=self.amplitude[index],
-            trust=self.trust[index],
-        )
-
     def log_prob(self, free: Tensor, brightness: Tensor) -> Tensor:
         """Return the log-density of (draws, parameters, voxels), less a constant."""
-        (mean, std, log_weights), width = self.mixture, self.scale.equation.width
+        mean, std = self.mixture.mean, self.mixture.std
+        log_weights, width = self.mixture.log_weights, self.scale.equation.width
         scan = self.scan.log_prob(free, brightness) - width[0].log() - self.amplitude
         params = self.scale.equation.constrain(free)
         errors = (

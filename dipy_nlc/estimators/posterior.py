@@ -8,15 +8,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram
+from dipy_nlc.backend.batches import PerVoxel, in_batches, select
+from dipy_nlc.backend.compiler import fused
+from dipy_nlc.estimators.gaussian import Gaussian, cholesky, gram, inverse
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.likelihood.chunks import chunk_elements
-from dipy_nlc.models.equation import SignalEquation
+from dipy_nlc.models.equation import SignalEquation, decay
 
 # Draws for each parameter, from the best guess at the posterior and from each other.
 _FIRST_DRAWS = (6, 2, 2)
 _SECOND_DRAWS = (12, 12)
-_ELEMENTS_PER_VOXEL = 32
 _ENOUGH_DRAWS = 6.0  # effective
 
 Proposal = tuple[Gaussian, Tensor]  # with standard normal (draws, size, voxels or 1)
@@ -25,14 +25,12 @@ Proposal = tuple[Gaussian, Tensor]  # with standard normal (draws, size, voxels 
 class Prior(Protocol):
     """A distribution of the unconstrained parameters in each voxel of a batch."""
 
-    def __getitem__(self, index: Tensor | slice) -> "Prior": ...
-
     def log_prob(self, free: Tensor, brightness: Tensor) -> Tensor:
         """Return the log-density of (draws, parameters, voxels), less a constant."""
 
 
 @dataclass(frozen=True)
-class Draws:
+class Draws(PerVoxel):
     """Samples, with their log-likelihood less their log-density."""
 
     free: Tensor
@@ -40,8 +38,9 @@ class Draws:
     log_weights: Tensor
 
 
-def _draws_at_once(draws: Tensor, volumes: int) -> int:
-    return max(1, chunk_elements(draws.device) // (volumes * draws.shape[-1]))
+def draw_values(voxels: Voxels, draws: int) -> int:
+    """Return the size of a typical array of one voxel's draws; few hold all samples."""
+    return draws * len(voxels.signals) // 4
 
 
 def draw(
@@ -56,10 +55,7 @@ def draw(
         for term, (_, normal) in zip(terms, proposals, strict=True)
     )
     params = equation.constrain(free)
-    size = _draws_at_once(free, len(voxels.signals))
-    loss = torch.cat(
-        [voxels.loss(equation.signal(part)) for part in params.split(size)]
-    )
+    loss = voxels.loss(equation.signal(params))
     return Draws(free, params, -loss - peak - torch.as_tensor(density).log())
 
 
@@ -75,40 +71,54 @@ def _points(count: int, size: int, device: torch.device) -> Tensor:
     )
 
 
-def weighted_draws(
+@fused
+def sampled_moments(
     equation: SignalEquation,
     voxels: Voxels,
     prior: Prior,
-    proposals: Sequence[Gaussian],
-    counts: Sequence[int],
-) -> tuple[Draws, Tensor]:
-    """Return draws at fixed points, and their (draws, 1, voxels) posterior weights."""
-    size, device = len(equation.centre), voxels.signals.device
-    points = [_points(count * max(size, 4), size, device) for count in counts]
-    draws = draw(equation, voxels, list(zip(proposals, points, strict=True)))
+    proposals: Sequence[Proposal],
+) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
+    """Return ``posterior`` from these draws, and what could guide further ones.
+
+    That is the unconstrained mean and covariance, and 1 over the effective draws.
+    """
+    draws = draw(equation, voxels, proposals)
     log_weights = draws.log_weights + prior.log_prob(draws.free, voxels.brightness)
     log_weights = log_weights.nan_to_num(-1e30)  # where a wild sample overflows
-    log_weights = (log_weights - log_weights.amax(0)).clamp_min(-40)
-    return draws, log_weights.softmax(0)[:, None]
-
-
-def _moments(equation: SignalEquation, draws: Draws, weights: Tensor) -> list[Tensor]:
-    summaries = equation.summarise(draws.params)
+    weights = decay(log_weights - log_weights.amax(0))
+    weights = (weights / weights.sum(0))[:, None]
+    summaries, centre = equation.summarise(draws.params), (weights * draws.free).sum(0)
     deviations = summaries - (weights * summaries).sum(0)
-    return [(weights * draws.params).sum(0), (weights * deviations**2).sum(0).sqrt()]
+    covariance = gram((draws.free - centre).unbind(1), weights[:, 0])
+    return (
+        (weights * draws.params).sum(0),
+        (weights * deviations**2).sum(0).sqrt(),
+        (centre, covariance, (weights * weights).sum(0)[0]),
+    )
 
 
-def _matched(free: Tensor, weights: Tensor, guide: Gaussian) -> Gaussian:
+def _matched(
+    centre: Tensor, covariance: Tensor, sparsity: Tensor, guide: Gaussian
+) -> Gaussian:
     """Return the Gaussian of weighted draws, leaning on ``guide`` when they are few."""
-    size = len(guide.mean)
-    mean = (weights * free).sum(0)
-    sparsity = (weights * weights).sum(0).expand(size, -1)
-    spreads = torch.cat([free - mean, guide.axes()]).transpose(0, 1)
-    covariance = gram(spreads, torch.cat([weights[:, 0], sparsity]))
-    # With its factor in the place of an inverse's, axes() gives the inverse's root.
-    root = Gaussian(mean, cholesky(covariance)).axes().transpose(0, 1)
-    precision = gram(root, torch.ones_like(mean))
-    return Gaussian(mean, cholesky(precision))
+    covariance = covariance + sparsity * guide.covariance()
+    return Gaussian(centre, cholesky(inverse(covariance)[0]))
+
+
+def _sample(
+    equation: SignalEquation,
+    voxels: Voxels,
+    prior: Prior,
+    gaussians: Sequence[Gaussian],
+    counts: Sequence[int],
+) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
+    size, device = len(equation.centre), voxels.signals.device
+    points = [_points(count * max(size, 4), size, device) for count in counts]
+    proposals = list(zip(gaussians, points, strict=False))
+    values = draw_values(voxels, sum(len(normal) for _, normal in proposals))
+    return in_batches(
+        sampled_moments, equation, voxels, prior, proposals, values=values
+    )
 
 
 def posterior(
@@ -134,30 +144,16 @@ def posterior(
     unguided : bool
         Whether they all do, as the first proposal was made for another prior.
     """
-    size = chunk_elements(careful.device) // _ELEMENTS_PER_VOXEL
-    firsts, shaky, guides = [], [], []
-    for start in range(0, len(voxels), size):
-        part = slice(start, start + size)
-        own = [proposal[part] for proposal in proposals]
-        draws, weights = weighted_draws(
-            equation, voxels[part], prior[part], own, _FIRST_DRAWS[: len(own)]
+    mean, std, guides = _sample(equation, voxels, prior, proposals, _FIRST_DRAWS)
+    few = guides[-1] > 1 / _ENOUGH_DRAWS
+    index = ((few | unguided) & careful).nonzero()[:, 0]
+    if len(index):
+        voxels, prior, guides, laplace = select(
+            (voxels, prior, guides, proposals[-1]), index
         )
-        firsts.append(_moments(equation, draws, weights))
-        few = (weights * weights).sum((0, 1)) > 1 / _ENOUGH_DRAWS
-        index = ((few | unguided) & careful[part]).nonzero()[:, 0]
-        shaky.append(start + index)
-        guides.append((draws.free[..., index], weights[..., index]))
-    moments = [torch.cat(parts, -1) for parts in zip(*firsts, strict=True)]
-    free, weights = (torch.cat(parts, -1) for parts in zip(*guides, strict=True))
-    indices = torch.cat(shaky)
-    for start in range(0, len(indices), size):
-        part = slice(start, start + size)
-        index, laplace = indices[part], proposals[-1][indices[part]]
-        matched = _matched(free[..., part], weights[..., part], laplace)
+        matched = in_batches(_matched, *guides, laplace, values=len(mean) ** 2)
         wider = (matched.widened(1.2), laplace.widened(1.2))
-        again = weighted_draws(
-            equation, voxels[index], prior[index], wider, _SECOND_DRAWS
+        mean[:, index], std[:, index], _ = _sample(
+            equation, voxels, prior, wider, _SECOND_DRAWS
         )
-        for moment, better in zip(moments, _moments(equation, *again), strict=True):
-            moment[:, index] = better
-    return moments
+    return [mean, std]

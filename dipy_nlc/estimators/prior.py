@@ -11,7 +11,6 @@ from scipy.cluster.vq import kmeans2
 from torch import Tensor, nn
 
 from dipy_nlc.estimators.gaussian import Gaussian
-from dipy_nlc.likelihood.chunks import chunk_elements
 from dipy_nlc.models.equation import SignalEquation, column, decay
 
 _COMPONENTS = 8
@@ -101,15 +100,10 @@ class TissuePrior(nn.Module):
 
     def log_prob(self, free: Tensor, brightness: Tensor) -> Tensor:
         """Return the log-density of (draws, parameters, voxels), less a constant."""
-        coefficients = self.coefficients(self.table)
-        size = 2 * chunk_elements(free.device) // (len(coefficients) * free.shape[-1])
-        log_probs = []
-        for part in free.split(max(1, size)):
-            features = self.features(part, brightness)
-            terms = torch.bmm(coefficients.expand(len(part), -1, -1), features)
-            peak = terms.detach().amax(1, keepdim=True)
-            log_probs.append(decay(terms.sub_(peak)).sum(1).log() + peak[:, 0])
-        return torch.cat(log_probs)
+        coefficients = self.coefficients(self.table).expand(len(free), -1, -1)
+        terms = torch.bmm(coefficients, self.features(free, brightness))
+        peak = terms.detach().amax(1, keepdim=True)
+        return decay(terms - peak).sum(1).log() + peak[:, 0]
 
     @torch.no_grad()
     def place(self, fits: Gaussian, brightness: Tensor) -> None:
@@ -160,6 +154,3 @@ class TissuePrior(nn.Module):
             @ self.features(unconstrained[None], brightness)[0]
         )
         return terms.softmax(0)[0] > 10 * _BROAD_SHARE
-
-    def __getitem__(self, index: Tensor | slice) -> "TissuePrior":
-        return self  # it is the same in every voxel

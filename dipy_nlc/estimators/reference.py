@@ -45,7 +45,9 @@ def _propagated_std(
     predicted, jacobian = equation.linearise(params)
     mean, variance = voxels.moments(predicted)
     vague, std = equation.vague_std(params), torch.zeros_like(params)
-    slopes = (jacobian * vague[:, None] * predicted / mean)[equation.rows].double()
+    slopes = (torch.stack(jacobian) * vague[:, None] * predicted / mean)[
+        equation.rows
+    ].double()
     sums = weights.permute(2, 0, 1).double()
     influence, _ = torch.linalg.solve_ex(sums @ slopes.permute(2, 1, 0), sums)
     shares = (influence**2 * variance.T[:, None]).sum(-1).sqrt().T

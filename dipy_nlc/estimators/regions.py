@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from dipy_nlc.estimators.devices import batch_voxels
+from dipy_nlc.backend.batches import in_batches
 from dipy_nlc.estimators.estimator import Estimate
 from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal
 from dipy_nlc.estimators.linearised import Linearised
@@ -40,9 +40,6 @@ def fit_regions(
         The factor by which correlated noise raises the variance of a region's mean.
     """
     scale, voxels, count = StandardScale(equation), weighed.voxels, len(overlap)
-    parts = torch.arange(len(voxels), device=unit.device).split(
-        batch_voxels(unit.device, len(voxels.signals))
-    )
 
     def total(values: Tensor) -> Tensor:
         sums = values.new_zeros(*values.shape[:-1], count, dtype=torch.float64)
@@ -63,8 +60,8 @@ def fit_regions(
     variance, pace, last = mean(offsets**2) + 1e-4, torch.ones_like(point[0]), 0 * point
     for _ in range(_MOST_STEPS):
         params = scale.params(log_S0, point[:, region] + offsets)
-        found = Linearised.join(
-            [Linearised.at(scale, voxels[k], params[:, k]) for k in parts]
+        found = in_batches(
+            Linearised.at, scale, voxels, params, values=len(voxels.signals)
         )
         information, score = total(found.information), total(found.score)
         # What presses against its bound stays there, and must not steer the others.

@@ -10,12 +10,15 @@ unlabelled directions. It makes a fit less certain, but favours no sample over a
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from dipy_nlc.backend.batches import PerVoxel, in_batches
+from dipy_nlc.backend.compiler import fused
 from dipy_nlc.estimators.gaussian import Gaussian
-from dipy_nlc.estimators.scoring import BROAD_POSTERIOR, Objective, optimise
+from dipy_nlc.estimators.scoring import BROAD_POSTERIOR, Objective, grid_start, optimise
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.models.equation import SignalEquation, column, decay
 
@@ -36,7 +39,7 @@ Surroundings = Callable[[Tensor], Voxels]
 
 
 @dataclass(frozen=True)
-class Weighed:
+class Weighed(PerVoxel):
     """Voxels with weights for their scatter, and the optimum under those weights.
 
     ``marks`` is (3, voxels): which are scattered, hold a corrupt sample, and did not
@@ -53,21 +56,10 @@ class Weighed:
         never = torch.zeros_like(unconverged)
         return cls(voxels, fit, torch.stack([never, never, unconverged]))
 
-    def __getitem__(self, index: Tensor | slice) -> "Weighed":
-        return Weighed(self.voxels[index], self.fit[index], self.marks[:, index])
-
-    @classmethod
-    def join(cls, batches: list["Weighed"]) -> "Weighed":
-        """Return several batches as one."""
-        rows = [(b.fit.mean, b.fit.factor, b.marks) for b in batches]
-        mean, factor, marks = (torch.cat(x, -1) for x in zip(*rows, strict=True))
-        voxels = Voxels.join([batch.voxels for batch in batches])
-        return cls(voxels, Gaussian(mean, factor), marks)
-
 
 def _shared_misfit(equation: SignalEquation, regions: Voxels) -> Tensor:
     """Return the relative residuals of the regions' decays."""
-    start = equation.guess(regions.without_floor())
+    start = grid_start(equation, regions)
     fit, _ = optimise(equation, regions, start, _REGION)
     mean, _ = regions.moments(equation.signal(equation.constrain(fit.mean)))
     return (regions.signals / mean.clamp_min(1e-6) - 1) * regions.weights
@@ -99,16 +91,17 @@ class _Residuals:
 class Scatter:
     """The share of a scan's voxels at each tau, and of its samples that are corrupt."""
 
+    taus: Tensor
     shares: Tensor
-    corruption: float
+    corruption: Tensor
 
     @classmethod
     @torch.no_grad()
     def learn(cls, equation: SignalEquation, voxels: Voxels) -> "Scatter":
         """Estimate the shares from a sample of a scan's tissue."""
-        usual = column(_USUAL_SHARES).to(voxels.signals.device)
-        scatter = cls(usual, _USUAL_CORRUPTION)
-        start = equation.guess(voxels.without_floor())
+        taus, usual = column([_TAUS, _USUAL_SHARES]).to(voxels.signals.device)
+        scatter = cls(taus, usual, usual.new_full((), _USUAL_CORRUPTION))
+        start = grid_start(equation, voxels)
         plain = Weighed.plainly(
             voxels, *optimise(equation, voxels, start, BROAD_POSTERIOR)
         )
@@ -127,8 +120,10 @@ class Scatter:
                 shares = (
                     posterior.sum(1, keepdim=True) + _USUAL_VOXELS * usual
                 ) / total
-            corrupt = (posterior * (1 - sound).mean(1)).sum().item()
-            scatter = cls(shares, (corrupt + _USUAL_VOXELS * _USUAL_CORRUPTION) / total)
+            corrupt = (posterior * (1 - sound).mean(1)).sum()
+            scatter = cls(
+                taus, shares, (corrupt + _USUAL_VOXELS * _USUAL_CORRUPTION) / total
+            )
         return scatter
 
     def _explain(self, residuals: _Residuals) -> tuple[Tensor, Tensor, Tensor]:
@@ -137,8 +132,9 @@ class Scatter:
         # A fit absorbs part of the scatter, and leaves this share in its residuals.
         left = max(spare, 1) / len(mean)
         error = residuals.values**2 / left
-        taus = column(_TAUS).to(mean.device)[..., None]
-        precision = torch.addcmul(noise, taus**2, mean**2).reciprocal()
+        precision = torch.addcmul(
+            noise, self.taus[..., None] ** 2, mean**2
+        ).reciprocal()
         plain = precision.sqrt() * decay(-0.5 * error * precision)
         wide = 4 * noise + _CORRUPT_SPREAD**2
         corruption = self.corruption if spare >= _SPARE_FOR_OUTLIERS else 0.0
@@ -153,6 +149,7 @@ class Scatter:
         posterior = (evidence + self.shares.log()).softmax(0)[:, None]
         return (posterior * weights).sum(0), (posterior * sound).sum(0)
 
+    @fused
     def _weights(
         self,
         equation: SignalEquation,
@@ -181,15 +178,18 @@ class Scatter:
     ) -> Weighed:
         """Down-weight and refit the voxels that scatter, and only those."""
         voxels, fit, marks = plain.voxels, plain.fit, plain.marks.clone()
-        weights, _ = self._weights(equation, voxels, fit.mean, None)
-        index = (weights.amin(0) < _CLEAN_WEIGHT).nonzero()[:, 0]
+        judge, values = partial(self._weights, equation), 2 * len(voxels.signals)
+        least = in_batches(
+            lambda *own: judge(*own, None)[0].amin(0), voxels, fit.mean, values=values
+        )
+        index = (least < _CLEAN_WEIGHT).nonzero()[:, 0]
         if not len(index):
             return plain
         shared = _shared_misfit(equation, around(index)) if around else None
         suspects, refit = voxels[index], fit[index]
         for goal in (*[BROAD_POSTERIOR] * (_REFITS - 1), objective):
-            weights, marks[:2, index] = self._weights(
-                equation, suspects, refit.mean, shared
+            weights, marks[:2, index] = in_batches(
+                judge, suspects, refit.mean, shared, values=values
             )
             suspects = replace(suspects, weights=weights)
             refit, marks[2, index] = optimise(equation, suspects, refit.mean, goal)

@@ -1,22 +1,25 @@
 """Maximum likelihood per voxel, by batched and damped Fisher scoring."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dipy_nlc.backend.batches import PerVoxel, in_batches, select
+from dipy_nlc.backend.compiler import fused
+from dipy_nlc.backend.plan import plan_for
 from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal, gram
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.models.equation import SignalEquation
+from dipy_nlc.models.equation import SignalEquation, column
 
-_ROUNDS = 25
-_STEPS_PER_ROUND = 2
+_MOST_STEPS = 48
+_FIRST_DAMPING = 0.1
 _LONGEST_STEP = 2.0
 NEGLIGIBLE_GAIN = 0.1  # nats, or under half a standard deviation
 
 
-@dataclass(frozen=True)
-class Objective:
+class Objective(NamedTuple):
     """The loss plus a penalty from the equation's broad prior.
 
     Attributes
@@ -36,81 +39,114 @@ LIKELIHOOD = Objective(prior_weight=1e-4, tolerance=1e-4)
 BROAD_POSTERIOR = Objective(prior_weight=1.0, tolerance=5e-2)
 
 
-def _linearise(
-    equation: SignalEquation, voxels: Voxels, free: Tensor, objective: Objective
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the objective's value, its gradient and its expected Hessian."""
+@dataclass(frozen=True)
+class Search(PerVoxel):
+    """Each voxel's best unconstrained parameters so far, and the step to try next.
+
+    ``value``, ``gradient`` and ``hessian``, the expected one, are the objective's
+    there. ``promise`` is the gain, in nats, that the step should bring.
+    """
+
+    free: Tensor
+    value: Tensor
+    gradient: Tensor
+    hessian: Tensor
+    damping: Tensor
+    step: Tensor
+    promise: Tensor
+
+    @classmethod
+    def starting_at(cls, free: Tensor) -> "Search":
+        """Return a search whose first step, of no length, evaluates these points."""
+        size, count = free.shape
+        return cls(
+            free,
+            free.new_full((count,), torch.inf),
+            free.new_full((size, count), torch.nan),
+            free.new_full((size, size, count), torch.nan),
+            free.new_full((count,), 5 * _FIRST_DAMPING),
+            torch.zeros_like(free),
+            free.new_full((count,), 1e30),
+        )
+
+
+@fused
+def scoring_step(
+    equation: SignalEquation, voxels: Voxels, goal: Tensor, search: Search
+) -> Search:
+    """Try the next step of each voxel that has not finished.
+
+    ``goal`` holds an ``Objective`` as a column, so that all share one kernel.
+    """
+    weight, tolerance = goal.unbind()
+    shortening = (_LONGEST_STEP / search.step.abs().amax(0)).clamp_max(1)
+    free = search.free - search.step * shortening
     predicted, jacobian = equation.linearise(equation.constrain(free))
     loss, slope = voxels.loss_and_slope(predicted)
     gradient, information = equation.pull_back(
-        free, (jacobian * slope).sum(1), gram(jacobian, voxels.information(predicted))
+        free,
+        torch.stack([(row * slope).sum(0) for row in jacobian]),
+        gram(jacobian, voxels.information(predicted)),
     )
-    stiffness = objective.prior_weight / equation.width**2
-    offset = free - equation.centre
-    return (
-        loss + 0.5 * (stiffness * offset**2).sum(0),
-        gradient + stiffness * offset,
-        information + diagonal(stiffness),
+    stiffness, offset = weight / equation.width**2, free - equation.centre
+    value = loss + 0.5 * (stiffness * offset**2).sum(0)
+    gain, promise = search.value - value, search.promise * shortening
+    going = search.promise > tolerance
+    # Near the optimum, float32 resolves the gradient far better than the value.
+    better = going & (gain > -1e-6 * search.value.abs())
+    smooth = better & (gain > promise / 4) & (shortening == 1)
+    damping = torch.where(
+        smooth, search.damping / 5, 4 * search.damping + 2e-2 * promise
+    )
+    damping = damping.where(going, search.damping)
+    free, value = free.where(better, search.free), value.where(better, search.value)
+    gradient = (gradient + stiffness * offset).where(better, search.gradient)
+    hessian = (information + diagonal(stiffness)).where(better, search.hessian)
+    damped = Gaussian(free, cholesky(hessian + diagonal(damping.expand_as(free))))
+    step = damped.times_covariance(gradient)
+    return Search(
+        free, value, gradient, hessian, damping, step, (gradient * step).sum(0) / 2
     )
 
 
-def scoring_round(
-    equation: SignalEquation,
-    voxels: Voxels,
-    objective: Objective,
-    state: tuple[Tensor, ...],
-) -> tuple[tuple[Tensor, ...], Tensor]:
-    """Take a few steps, and return the new state and the gain still promised.
-
-    The state is the damping, the unconstrained parameters, and the objective's value,
-    gradient and Hessian there. Nothing here waits for the device.
-    """
-    damping, *best = state
-    identity = torch.eye(len(best[0]), device=damping.device, dtype=damping.dtype)
-    for _ in range(_STEPS_PER_ROUND):
-        free, value, gradient, hessian = best
-        damped = Gaussian(free, cholesky(hessian + identity[..., None] * damping))
-        step = damped.times_covariance(gradient)
-        shortening = (_LONGEST_STEP / step.abs().amax(0)).clamp_max(1)
-        moved = free - step * shortening
-        trial = (moved, *_linearise(equation, voxels, moved, objective))
-        gain, promise = value - trial[1], (gradient * step).sum(0) * shortening / 2
-        # Near the optimum, float32 resolves the gradient far better than the value.
-        better = gain > -1e-6 * value.abs()
-        best = [torch.where(better, *pair) for pair in zip(trial, best, strict=True)]
-        smooth = better & (gain > promise / 4) & (shortening == 1)
-        damping = torch.where(smooth, damping / 5, 4 * damping + 2e-2 * promise)
-    free, _, gradient, hessian = best
-    damped = Gaussian(free, cholesky(hessian + identity[..., None] * damping))
-    return (damping, *best), (gradient * damped.times_covariance(gradient)).sum(0) / 2
+@fused
+def _guess(equation: SignalEquation, voxels: Voxels) -> Tensor:
+    return equation.guess(voxels.without_floor())
 
 
-def starting_state(
-    equation: SignalEquation, voxels: Voxels, free: Tensor, objective: Objective
-) -> tuple[Tensor, ...]:
-    """Return the state from which ``scoring_round`` starts."""
-    damping = torch.full_like(free[0], 0.1)
-    return (damping, free, *_linearise(equation, voxels, free, objective))
+def grid_start(equation: SignalEquation, voxels: Voxels) -> Tensor:
+    """Return the unconstrained parameters from which a search can start."""
+    return in_batches(_guess, equation, voxels, values=2 * len(voxels.signals))
 
 
 def optimise(
     equation: SignalEquation, voxels: Voxels, start: Tensor, objective: Objective
 ) -> tuple[Gaussian, Tensor]:
     """Return each voxel's optimum with its Laplace spread, and which were not found."""
-    state = starting_state(equation, voxels, start, objective)
-    free, hessian = start.clone(), state[-1].clone()
+    goal, volumes = column(objective).to(start), len(voxels.signals)
+    steps = plan_for(start.device).steps_between_waits
+
+    def some_steps(voxels: Voxels, search: Search) -> Search:
+        for _ in range(steps):
+            search = scoring_step(equation, voxels, goal, search)
+        return search
+
+    def first_steps(voxels: Voxels, start: Tensor) -> Search:
+        search = scoring_step(equation, voxels, goal, Search.starting_at(start))
+        return some_steps(voxels, search)
+
+    search = found = in_batches(first_steps, voxels, start, values=volumes)
     active = torch.arange(len(voxels), device=start.device)
-    unconverged = torch.ones_like(active, dtype=torch.bool)
-    for _ in range(_ROUNDS):
-        state, promise = scoring_round(equation, voxels, objective, state)
-        free[:, active], hessian[..., active] = state[1], state[-1]
-        going = (promise > objective.tolerance).nonzero()[:, 0]
-        unconverged[active] = ~(promise < NEGLIGIBLE_GAIN)
+    for _ in range(_MOST_STEPS // steps - 1):
+        going = (search.promise > objective.tolerance).nonzero()[:, 0]
         if not len(going):
             break
-        active, voxels = active[going], voxels[going]
-        state = tuple(part[..., going] for part in state)
-    return Gaussian(free, cholesky(hessian)), unconverged
+        active, voxels, search = select((active, voxels, search), going)
+        search = in_batches(some_steps, voxels, search, values=volumes)
+        for name in ("free", "hessian", "promise"):
+            getattr(found, name).index_copy_(-1, active, getattr(search, name))
+    factor = in_batches(cholesky, found.hessian, values=len(start))
+    return Gaussian(found.free, factor), ~(found.promise < NEGLIGIBLE_GAIN)
 
 
 def fisher_std(equation: SignalEquation, voxels: Voxels, params: Tensor) -> Tensor:
@@ -120,8 +156,8 @@ def fisher_std(equation: SignalEquation, voxels: Voxels, params: Tensor) -> Tens
     """
     predicted, jacobian = equation.linearise(params)
     unit = equation.vague_std(params)
-    information = gram(jacobian * unit[:, None], voxels.information(predicted))
-    information += diagonal(torch.ones_like(unit))
+    information = gram(jacobian, voxels.information(predicted)) * unit * unit[:, None]
+    information = information + diagonal(torch.ones_like(unit))
     offsets = unit * Gaussian(params, cholesky(information)).axes()
     change = equation.summarise(params + offsets) - equation.summarise(params - offsets)
     return (change**2).sum(0).sqrt() / 2

@@ -1,19 +1,19 @@
 """A batch of voxels with their noise, and its likelihood."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from dipy_nlc.backend.batches import PerVoxel
 from dipy_nlc.likelihood.bessel import ScaledBessel
 from dipy_nlc.likelihood.losses import ZERO_IN_SIGMAS
 
 
 @dataclass(frozen=True)
-class Voxels:
+class Voxels(PerVoxel):
     """Measurements, each voxel in units of its own mean signal at the lowest b.
 
     Attributes
@@ -48,7 +48,7 @@ class Voxels:
         brightness = torch.zeros_like(sigma[:1]) if brightness is None else brightness
         if n_coils is None:
             return cls(signals, sigma, brightness, None, weights)
-        bessel = ScaledBessel(n_coils - 1, float(n_coils.min()) - 1)
+        bessel = ScaledBessel.of(n_coils - 1, float(n_coils.min()) - 1)
         return cls(signals.clamp_min(0), sigma, brightness, bessel, weights)
 
     @classmethod
@@ -77,25 +77,11 @@ class Voxels:
         """Return the voxels with each sample and its noise divided by a gain."""
         return replace(self, signals=self.signals / gains, sigma=self.sigma / gains)
 
-    def __len__(self) -> int:
-        return self.signals.shape[1]
-
-    def _map(self, change: Callable[[Tensor], Tensor], *, order: bool) -> "Voxels":
-        bessel = self.bessel
-        if bessel is not None and order:
-            bessel = ScaledBessel(change(bessel.order), bessel.least_order)
-        tensors = (self.signals, self.sigma, self.brightness, self.weights)
-        signals, sigma, brightness, weights = map(change, tensors)
-        return Voxels(signals, sigma, brightness, bessel, weights)
-
-    def __getitem__(self, index: Tensor | slice) -> "Voxels":
-        by_voxel = self.bessel is not None and self.bessel.order.shape[1:] > (1,)
-        return self._map(lambda tensor: tensor[:, index], order=by_voxel)
-
     def to(self, device: torch.device) -> "Voxels":
         """Return the same voxels on ``device``."""
-        moved = self.signals.device != device
-        return self._map(lambda tensor: tensor.to(device), order=moved)
+        return Voxels(
+            *(part if part is None else part.to(device) for part in vars(self).values())
+        )
 
     @property
     def n_coils(self) -> Tensor:
@@ -109,10 +95,10 @@ class Voxels:
 
         ``predicted`` is (..., volumes, voxels), and the result (..., voxels).
         """
-        error = predicted - self.signals
-        losses = (error * error).mul_(self._half_precision)
+        error, precision = predicted - self.signals, self.sigma**-2
+        losses = (error * error).mul_(precision / 2)
         if self.bessel is not None:
-            losses.sub_(self.bessel.log(predicted * self._scaled_signals))
+            losses.sub_(self.bessel.log(predicted * (self.signals * precision)))
         return losses.mul_(self.weights).sum(-2)
 
     def log_likelihood(self, predicted: Tensor) -> Tensor:
@@ -122,27 +108,19 @@ class Voxels:
         else:
             scaled = (self.signals / self.sigma).where(self.signals > 0, ZERO_IN_SIGMAS)
             terms = self.sigma.log() - (2 * self.n_coils - 1) * scaled.log()
-        plain = replace(self, weights=torch.ones_like(self.weights))
+        plain = replace(self, weights=self.weights.new_ones(()))
         return -plain.loss(predicted) - terms.sum(0)
 
     def loss_and_slope(self, predicted: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss, and its derivative in each predicted signal."""
-        error = predicted - self.signals
-        losses = (error * error).mul_(self._half_precision)
+        error, precision = predicted - self.signals, self.sigma**-2
+        losses = (error * error).mul_(precision / 2)
         if self.bessel is not None:
-            log, ratio = self.bessel.log_and_ratio(predicted * self._scaled_signals)
+            log, ratio = self.bessel.log_and_ratio(predicted * self.signals * precision)
             losses.sub_(log)
             error = torch.addcmul(predicted, self.signals, ratio, value=-1)
-        slope = error.mul_(self.weights).mul_(2 * self._half_precision)
+        slope = error.mul_(self.weights).mul_(precision)
         return losses.mul_(self.weights).sum(-2), slope
-
-    @cached_property
-    def _half_precision(self) -> Tensor:
-        return 0.5 / self.sigma**2
-
-    @cached_property
-    def _scaled_signals(self) -> Tensor:
-        return self.signals / self.sigma**2
 
     def information(self, predicted: Tensor) -> Tensor:
         """Return each sample's Fisher information on its signal.
@@ -150,10 +128,11 @@ class Voxels:
         This is the information in the squared magnitude's mean. It is exact at high
         and at low SNR, and a few percent short in between.
         """
-        information = self.weights / self.sigma**2
+        precision = self.sigma**-2
+        information = self.weights * precision
         if self.bessel is None:
             return information
-        power = (predicted / self.sigma) ** 2
+        power = predicted * predicted * precision
         return information * power / (power + self.n_coils)
 
     def moments(self, predicted: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Gamma, constraints
 
+from dipy_nlc.backend.plan import plan_for
 from dipy_nlc.likelihood.bessel import ScaledBessel
-from dipy_nlc.likelihood.chunks import chunk_elements
 
 # Trapezoid nodes in log t for the mean's integral: first, last and count.
 _NODES = (-14.0, 38.0, 105)
@@ -40,7 +40,7 @@ def log_density(
     m = measured / sigma
     # Subtracting before scaling keeps float32 accurate at high SNR.
     deviation = (measured - signal) / sigma
-    bessel = ScaledBessel(n_coils - 1, least_order).log(m * (signal / sigma))
+    bessel = ScaledBessel.of(n_coils - 1, least_order).log(m * (signal / sigma))
     return torch.xlogy(2 * n_coils - 1, m) - sigma.log() - 0.5 * deviation**2 + bessel
 
 
@@ -131,7 +131,7 @@ class NoncentralChi(Distribution):
         first, last, count = _NODES
         log_t = torch.linspace(first, last, count, dtype=rms.dtype, device=rms.device)
         weights = (-log_t / 2).exp() * (last - first) / (count - 1)
-        size = chunk_elements(rms.device) // count
+        size = plan_for(rms.device).batch_voxels(count)
         integrals = []
         for v2, n in zip(
             power.reshape(-1, 1).split(size),

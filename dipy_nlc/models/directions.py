@@ -47,8 +47,8 @@ def measurable_forms(isotropic: ScalarEquation, bvecs: NDArray[Any]) -> NDArray[
     basis = axes[:, seen] / np.sqrt(variances[seen])
     if not seen.any():
         return basis
-    jacobian = isotropic.linearise(isotropic.constrain(isotropic.centre))[1][..., 0]
-    slopes = jacobian.double().numpy()
+    jacobian = isotropic.linearise(isotropic.constrain(isotropic.centre))[1]
+    slopes = torch.stack(jacobian)[..., 0].double().numpy()
     changes = slopes[names.index(main.name), :, None] * (forms @ basis)
     others = np.linalg.qr(slopes[isotropic.rows].T).Q
     own, total = changes - others @ (others.T @ changes), changes.T @ changes
@@ -107,14 +107,14 @@ class DirectionalEquation(ScalarEquation):
         (S0, *rows), _ = self._along(params)
         return S0 * self.isotropic.attenuation(rows)
 
-    def linearise(self, params: Tensor) -> tuple[Tensor, Tensor]:
+    def linearise(self, params: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Return the signals and their Jacobian."""
         (S0, *rows), factor = self._along(params)
         signal, slopes = self.isotropic.attenuation_and_slopes(rows)
         along = slopes[self._main - 1] * (factor > 0)
         slopes[self._main - 1] = along * factor
         slopes += (self._patterns.T[..., None] * (along * params[self._main])).unbind()
-        return S0 * signal, torch.stack([signal, *(S0 * slope for slope in slopes)])
+        return S0 * signal, [signal, *(S0 * slope for slope in slopes)]
 
     def gains(self, params: Tensor) -> Tensor:
         """Return each volume's signal over that at the mean diffusivity."""

@@ -14,6 +14,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
 
+from dipy_nlc.backend.compiler import slopes_of
+
 
 def column(values: ArrayLike) -> Tensor:
     """Return numbers as a float32 column, which broadcasts over voxels."""
@@ -22,9 +24,7 @@ def column(values: ArrayLike) -> Tensor:
 
 def decay(exponent: Tensor) -> Tensor:
     """Return exp(exponent), short of the denormal numbers that stall a CPU."""
-    bits = exponent * math.log2(math.e)
-    bits.detach().clamp_(-40, 40)  # unseen by autograd, where the slope is nil anyway
-    return bits.exp2_()
+    return (exponent * math.log2(math.e)).clamp_(-40, 40).exp2_()
 
 
 class SignalEquation(nn.Module, ABC):
@@ -62,18 +62,16 @@ class SignalEquation(nn.Module, ABC):
         return signals.reshape(*params.shape[:-1], len(self.bvals))
 
     @abstractmethod
-    def linearise(self, params: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the signals and their (parameters, volumes, voxels) Jacobian."""
+    def linearise(self, params: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the signals, and their derivative in each parameter."""
 
     def pull_back(
         self, unconstrained: Tensor, gradient: Tensor, information: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Turn a gradient and a symmetric matrix into those of unconstrained ones."""
         # With a copy for each parameter, one backward pass gives all the derivatives.
-        copies = unconstrained.detach().repeat(len(gradient), 1, 1).requires_grad_()
-        with torch.enable_grad():
-            total = self.constrain(copies).diagonal().sum()
-        (chain,) = torch.autograd.grad(total, copies)
+        copies = unconstrained.repeat(len(gradient), 1, 1)
+        chain = slopes_of(lambda x: self.constrain(x).diagonal(), copies)
         half = (information[:, :, None] * chain).sum(1)
         rows = [(half * column[:, None]).sum(0) for column in chain.unbind(1)]
         return (chain * gradient[:, None]).sum(0), torch.stack(rows)

@@ -1,7 +1,7 @@
 """The equation of any described model, at given b-values, bounds and fixed values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -9,12 +9,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from dipy_nlc.backend.compiler import slopes_of
 from dipy_nlc.models.bounds import Bounds, complete_bounds, feasible_bounds
 from dipy_nlc.models.description import Parameter, SignalModel
 from dipy_nlc.models.equation import SignalEquation, column, decay
 from dipy_nlc.scan.acquisition import Acquisition
 
-_AT_BOUND, _NEAR_BOUND = 0.005, 0.06  # of the range
+_INSIDE, _AT_BOUND, _NEAR_BOUND = 1e-5, 0.005, 0.06  # of the range
 _PILED = 1.4  # standard deviations; half a Gaussian has its mean at 1.32
 _LEAST_FRACTION = 0.01
 _MOST_STARTS = 2000
@@ -51,6 +52,8 @@ class ScalarEquation(SignalEquation):
         self.bounds = bounds = feasible_bounds(model, bounds, self.fixed)
         self.fitted = [p for p in model.parameters if p.name not in self.fixed]
         self.rows = [k for k, name in enumerate(model.maps) if name not in self.fixed]
+        order = [*model.ordered, *model.fractions, *model.maps]
+        self._sequence = np.argsort([order.index(p.name) for p in self.fitted]).tolist()
         # Where bounds alone do not keep the order or the sum, a limit follows others.
         self._above = {
             faster: slower
@@ -66,7 +69,7 @@ class ScalarEquation(SignalEquation):
         bvals = np.asarray(bvals, float)
         weighted = bvals[~Acquisition(bvals).unweighted]
         self.unsampled = [
-            p
+            p.name
             for p in self.fitted
             if p.fraction and not (weighted * p.bounds[0] < 1).any()
         ]
@@ -95,7 +98,7 @@ class ScalarEquation(SignalEquation):
 
     def _start_offsets(self) -> ArrayLike:
         # Where any rate fits as well, a slow one would take over part of the tissue's.
-        counts = [1 if p in self.unsampled else p.starts for p in self.fitted]
+        counts = [1 if p.name in self.unsampled else p.starts for p in self.fitted]
         if math.prod(counts) > _MOST_STARTS:
             size = (len(counts), _MOST_STARTS)
             offsets = np.random.default_rng(0).uniform(-2, 2, size)
@@ -118,18 +121,40 @@ class ScalarEquation(SignalEquation):
             return p.scaled(low), most.log() if p.logarithmic else most
         return p.scaled(low), p.scaled(high)
 
-    def constrain(self, unconstrained: Tensor) -> Tensor:
-        """Return S0 as an exponential, and the others through sigmoids."""
-        log_S0, *rows = unconstrained.unbind(-2)
+    def _placed(
+        self,
+        log_S0: Tensor,
+        rows: Sequence[Tensor],
+        place: Callable[[Tensor, Limit, Limit], Tensor],
+    ) -> Tensor:
+        """Return all the parameters, with each fitted one placed between its limits."""
         values = {name: torch.full_like(log_S0, x) for name, x in self.fixed.items()}
-        order = [*self.model.ordered, *self.model.fractions, *self.model.maps]
-        pairs = zip(self.fitted, rows, strict=True)
-        for p, row in sorted(pairs, key=lambda pair: order.index(pair[0].name)):
+        for k in self._sequence:
+            p = self.fitted[k]
             low, high = self._limits(p, values)
-            scaled = row.sigmoid() * (high - low) + low
+            scaled = place(rows[k], low, high)
             values[p.name] = decay(scaled) if p.logarithmic else scaled
         others = (values[p.name] for p in self.model.parameters)
         return torch.stack([decay(log_S0), *others], dim=-2)
+
+    def constrain(self, unconstrained: Tensor) -> Tensor:
+        """Return S0 as an exponential, and the others through sigmoids."""
+        log_S0, *rows = unconstrained.unbind(-2)
+        return self._placed(
+            log_S0, rows, lambda row, low, high: row.sigmoid() * (high - low) + low
+        )
+
+    def nearest(self, log_S0: Tensor, scaled: Sequence[Tensor]) -> Tensor:
+        """Return the parameters just within the bounds that are nearest to these.
+
+        ``scaled`` holds the fitted ones, as logarithms if they are logarithmic.
+        """
+
+        def inside(row: Tensor, low: Limit, high: Limit) -> Tensor:
+            margin = _INSIDE * (high - low)
+            return row.nan_to_num(0).clamp_min(low + margin).clamp_max(high - margin)
+
+        return self._placed(log_S0, scaled, inside)
 
     def unconstrain(self, params: Tensor) -> Tensor:
         """Undo ``constrain``, for parameters of shape (parameters, voxels)."""
@@ -137,7 +162,7 @@ class ScalarEquation(SignalEquation):
         for p in self.fitted:
             low, high = self._limits(p, values)
             scaled = values[p.name].log() if p.logarithmic else values[p.name]
-            rows.append(((scaled - low) / (high - low)).nan_to_num(0.5).logit(1e-5))
+            rows.append(((scaled - low) / (high - low)).nan_to_num(0.5).logit(_INSIDE))
         return torch.stack(rows)
 
     def sigmoid_slopes(self, params: Tensor) -> Tensor:
@@ -169,23 +194,19 @@ class ScalarEquation(SignalEquation):
         if self.model.jacobian:
             return self.model.jacobian(self.bvals, **self._named(rows))
         # With a copy for each volume, one backward pass gives all the derivatives.
-        copies = torch.stack([row.detach().expand(len(self.bvals), -1) for row in rows])
-        with torch.enable_grad():
-            signal = self.attenuation(copies.requires_grad_().unbind())
-            (slopes,) = torch.autograd.grad(signal.sum(), copies)
-        return signal.detach(), list(slopes)
+        copies = torch.stack([row.expand(len(self.bvals), -1) for row in rows])
+        slopes = slopes_of(lambda x: self.attenuation(x.unbind()), copies)
+        return self.attenuation(rows), list(slopes.unbind())
 
     def signal(self, params: Tensor) -> Tensor:
         """Return the noise-free signals."""
         S0, *rows = params.split(1, dim=-2)
         return S0 * self.attenuation(rows)
 
-    def linearise(self, params: Tensor) -> tuple[Tensor, Tensor]:
+    def linearise(self, params: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Return the signals and their Jacobian."""
         signal, slopes = self.attenuation_and_slopes(params[1:].unbind())
-        jacobian = torch.stack([signal, *slopes])
-        jacobian[1:] *= params[0]
-        return params[0] * signal, jacobian
+        return params[0] * signal, [signal, *(params[0] * slope for slope in slopes)]
 
     def _spans(self, params: Tensor, *, usual: bool = False) -> Tensor:
         """Return each parameter's change over its whole range, at its present slope."""
@@ -202,8 +223,9 @@ class ScalarEquation(SignalEquation):
         """Scale by the slopes of the sigmoids, if each follows only its own."""
         if self._above or self._after or self.fixed:
             return super().pull_back(unconstrained, gradient, information)
-        slope = self._spans(self.constrain(unconstrained))
-        slope[1:] *= unconstrained[1:].sigmoid() * (-unconstrained[1:]).sigmoid()
+        S0, *spans = self._spans(self.constrain(unconstrained)).unbind()
+        pairs = zip(spans, unconstrained[1:].unbind(), strict=True)
+        slope = torch.stack([S0, *(x * u.sigmoid() * (-u).sigmoid() for x, u in pairs)])
         return gradient * slope, information * slope * slope[:, None]
 
     def guess(self, signals: Tensor) -> Tensor:
@@ -212,18 +234,17 @@ class ScalarEquation(SignalEquation):
         norms = torch.linalg.vector_norm(curves, dim=0).clamp_min(1e-20)
         match, best = (signals.T @ (curves / norms)).max(dim=1)
         log_S0 = (match / norms[best]).clamp_min(1e-2).log()
-        return torch.cat([log_S0[None], self._grid[1:, best]])
+        return torch.cat([log_S0[None], self._grid[1:].index_select(1, best)])
 
     def vague_std(self, params: Tensor) -> Tensor:
         """Return that of a uniform draw between the bounds."""
         std = self._spans(params, usual=True) / math.sqrt(12)
-        std[0] = params[0].clamp_min(1)
-        return std
+        return torch.cat([params[:1].clamp_min(1), std[1:]])
 
     def at_bound(self, params: Tensor, spreads: Sequence[Tensor] = ()) -> Tensor:
         """Mark what is within 0.5% of its range from a bound, or piled against one."""
         values = self._named(params[1:])
-        marks = torch.zeros_like(params, dtype=torch.bool)
+        marks = [torch.zeros_like(params[0], dtype=torch.bool)] * len(params)
         for row, p in zip(self.rows[1:], self.fitted, strict=True):
             low, high = self._limits(p, values)
             scaled = params[row].log() if p.logarithmic else params[row]
@@ -236,19 +257,20 @@ class ScalarEquation(SignalEquation):
                 posterior, data = (
                     x[row] / (params[row] if p.logarithmic else 1) for x in spreads
                 )
-                marks[row] |= nearest < _PILED * posterior
+                marks[row] = marks[row] | (nearest < _PILED * posterior)
                 # A prior that vanishes at the bound holds the pile a little way off.
-                marks[row] |= nearest < (3 * data).clamp_max(_NEAR_BOUND * span)
-        return marks
+                reach = (3 * data).clamp_max(_NEAR_BOUND * span)
+                marks[row] = marks[row] | (nearest < reach)
+        return torch.stack(marks)
 
     def undetermined(
         self, params: Tensor, std: Tensor, clarity: Tensor | None = None
     ) -> Tensor:
         """Mark what the bounds say more of, and the rates of unseen compartments."""
-        marks = std > self.vague_std(params) / math.sqrt(2)
+        marks = list((std > self.vague_std(params) / math.sqrt(2)).unbind())
         for row, p in zip(self.rows[1:], self.fitted, strict=True):
             if p.fraction:
                 share = list(self.model.maps).index(p.fraction)
-                marks[row] |= params[share] < std[share].clamp_min(_LEAST_FRACTION)
-                marks[row] |= p in self.unsampled
-        return marks
+                unseen = params[share] < std[share].clamp_min(_LEAST_FRACTION)
+                marks[row] = marks[row] | unseen | (p.name in self.unsampled)
+        return torch.stack(marks)

@@ -15,16 +15,21 @@ class StandardScale:
     """The map between an equation's parameters and standard values."""
 
     def __init__(self, equation: ScalarEquation) -> None:
-        self.equation, self._rows = equation, equation.rows[1:]
-        self._typical = equation.constrain(equation.centre)
+        self.equation, typical = equation, equation.constrain(equation.centre)
         marks = [[p.logarithmic] for p in equation.fitted]
         self._logarithmic = torch.tensor(marks, device=equation.centre.device)
-        self._centre = self._scaled(self._typical)
-        self._unit = equation.sigmoid_slopes(self._typical) * equation.width[1:]
+        self._centre = self._scaled(typical)
+        self._unit = equation.sigmoid_slopes(typical) * equation.width[1:]
+
+    def _fitted(self, params: Tensor) -> list[tuple[Tensor, bool]]:
+        pairs = zip(self.equation.rows[1:], self.equation.fitted, strict=True)
+        return [(params[..., row, :], p.logarithmic) for row, p in pairs]
 
     def _scaled(self, params: Tensor) -> Tensor:
-        own = params[..., self._rows, :]
-        return own.clamp_min(1e-30).log().where(self._logarithmic, own)
+        rows = [
+            x.clamp_min(1e-30).log() if log else x for x, log in self._fitted(params)
+        ]
+        return torch.stack(rows, dim=-2)
 
     def values(self, params: Tensor) -> Tensor:
         """Return the standard values of (..., parameters, voxels)."""
@@ -33,15 +38,12 @@ class StandardScale:
     def params(self, log_S0: Tensor, values: Tensor) -> Tensor:
         """Return the parameters within the bounds that are nearest to these values."""
         scaled = self._centre + self._unit * values
-        params = self._typical.repeat(1, values.shape[1])
-        params[:1] = log_S0.exp()
-        params[self._rows] = scaled.clamp_max(80).exp().where(self._logarithmic, scaled)
-        return self.equation.constrain(self.equation.unconstrain(params))
+        return self.equation.nearest(log_S0[0], scaled.unbind())
 
     def slopes(self, params: Tensor) -> Tensor:
         """Return the parameters' derivatives in log S0 and the standard values."""
-        others = self._unit * params[self._rows].where(self._logarithmic, 1)
-        return torch.cat([params[:1], others])
+        rows = [x if log else torch.ones_like(x) for x, log in self._fitted(params)]
+        return torch.cat([params[:1], self._unit * torch.stack(rows)])
 
     def arithmetic(self, mean: Tensor, std: Tensor) -> Tensor:
         """Lower Gaussians of logarithms, so that ``mean`` stands for their true mean.

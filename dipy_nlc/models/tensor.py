@@ -106,11 +106,11 @@ class TensorEquation(SignalEquation):
         """Return the noise-free signals."""
         return params[..., :1, :] * decay(self._design @ params[..., 1:, :])
 
-    def linearise(self, params: Tensor) -> tuple[Tensor, Tensor]:
+    def linearise(self, params: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Return the signals and their Jacobian."""
         signal = self.signal(params)
-        slopes = self._design.T[..., None] * signal
-        return signal, torch.cat([(signal / params[0])[None], slopes])
+        slopes = [weight * signal for weight in self._design.split(1, dim=1)]
+        return signal, [signal / params[0], *slopes]
 
     def guess(self, signals: Tensor) -> Tensor:
         """Factor the log-linear fit, with its pivots kept positive."""
@@ -129,9 +129,8 @@ class TensorEquation(SignalEquation):
 
     def vague_std(self, params: Tensor) -> Tensor:
         """Return the spread of diffusivities between tissues."""
-        std = torch.full_like(params, _VAGUE_DIFFUSIVITY)
-        std[0] = params[0].clamp_min(1)
-        return std
+        others = torch.full_like(params[1:], _VAGUE_DIFFUSIVITY)
+        return torch.cat([params[:1].clamp_min(1), others])
 
     def summarise(self, params: Tensor) -> Tensor:
         """Return S0, the mean diffusivity and the fractional anisotropy."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tqdm.auto import tqdm
 
 from dipy_nlc.estimators.adaptation import adapt
 from dipy_nlc.estimators.estimator import Estimator
@@ -34,6 +35,12 @@ from dipy_nlc.scan.checks import check_series
 if TYPE_CHECKING:
     from dipy_nlc.reconst.model import NLCModel
 
+_PROGRESS: dict[str, Any] = {
+    "desc": "Fitting",
+    "unit": "voxel",
+    "leave": False,
+    "delay": 1,
+}
 _UNKNOWN_SIGMA = (
     "Sigma is unknown, so the fit is plain least squares: the noise floor stays in, "
     "and there is no uncertainty (std is NaN). Give sigma, a noise_scan or a "
@@ -133,15 +140,19 @@ class Fitting:
         learned = estimator.prior is not None and bool(estimator.prior.learned)
         neighbours = learned and reader.is_image and model.neighbours
         neighbours = bool(neighbours and not (self._is_raw or model.directional))
-        if neighbours:
-            results = run.with_neighbours(
-                reader, estimator, maps, voxel_size, model.seed
-            )
-        else:
-            results = run.voxel_by_voxel(reader, estimator, maps)
         total = int(np.count_nonzero(reader.mask))
-        for result in run.with_progress(results, total, shown=model.progress):
-            maps.store(*result, model.signal_model, reader.volumes)
+        hidden = None if model.progress else True  # None shows it on a terminal only
+        with tqdm(total=total, disable=hidden, **_PROGRESS) as bar:
+            given = reader, estimator, maps, lambda count: bar.update(int(count))
+            if neighbours:
+                results = run.with_neighbours(*given, voxel_size, model.seed)
+            else:
+                results = run.voxel_by_voxel(*given)
+            for index, unit, estimate in results:
+                at_floor = ~reader.tissue[index]
+                maps.store(
+                    index, unit, estimate, at_floor, model.signal_model, reader.volumes
+                )
         fit = self._fit(
             estimator, maps, reader.noise, history.cpu().numpy(), neighbours
         )

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from dipy_nlc.estimators.estimator import Estimate
 from dipy_nlc.models.description import SignalModel
 from dipy_nlc.models.equation import SignalEquation
-from dipy_nlc.reconst.status import flag_names, status_bits
+from dipy_nlc.reconst.status import Status, flag_names, status_bits
 from dipy_nlc.scan.arrays import Index, Mask
 
 
 def _rows(values: torch.Tensor, unit: NDArray[Any]) -> NDArray[Any]:
     """Return (parameters, voxels) with a row for each voxel, and S0 in image units."""
-    array = values.cpu().numpy()
-    S0 = np.minimum(array[0] * unit, np.finfo(np.float32).max)
-    return np.column_stack([S0, *array[1:]])
+    rows = torch.stack(values.unbind(), dim=1).cpu().numpy()
+    rows[:, 0] = np.minimum(rows[:, 0] * unit, np.finfo(np.float32).max)
+    return rows
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Maps:
     def blank(cls, mask: Mask, equation: SignalEquation, model: SignalModel) -> "Maps":
         """Return maps that are NaN inside the mask, and 0 outside."""
         parameters = len(equation.constrain(equation.centre))
-        blank = np.where(mask, np.float32("nan"), np.float32(0))
+        blank = np.ascontiguousarray(np.where(mask, np.float32("nan"), np.float32(0)))
         params, std = (
             blank[..., None].repeat(n, -1) for n in (parameters, len(model.maps))
         )
@@ -53,26 +53,29 @@ class Maps:
         index: Index,
         unit: NDArray[Any],
         estimate: Estimate,
+        at_floor: Mask,
         model: SignalModel,
         samples: int | NDArray[Any],
     ) -> None:
-        """Enter a batch's results, whose signals are in units of ``unit``."""
-        self.params[index] = _rows(estimate.params, unit)
-        self.std[index] = _rows(estimate.std[: len(model.maps)], unit)
-        self.residual[index] = estimate.residual.cpu().numpy() * unit
-        density = estimate.log_likelihood.cpu().numpy()
-        self.log_likelihood[index] = density - samples * np.log(unit)
+        """Enter some voxels' results, whose signals are in units of ``unit``."""
+        flat, count = np.ravel_multi_index(index, self.mask.shape), len(model.maps)
         names = ["EXCESS_SCATTER", "OUTLIER", "NOT_CONVERGED", "UNLIKE_SCAN"]
-        names += [flag_names(p)[kind] for kind in (0, 1) for p in model.maps.values()]
+        for kind in (0, 1):
+            names += [flag_names(p)[kind] for p in model.maps.values()]
+            names += [""] * (len(estimate.std) - count)
         bits = status_bits(model)
-        values = np.array([bits.get(name, 0) for name in names], self.status.dtype)
-        general, *own = np.split(
-            estimate.marks.cpu().numpy(), [4, 4 + len(estimate.std)]
-        )
-        marked = values[:, None] * np.vstack(
-            [general, *(x[: len(model.maps)] for x in own)]
-        )
-        self.status[index] |= np.bitwise_or.reduce(marked)
+        marked = torch.zeros_like(estimate.residual, dtype=torch.int64)
+        for name, row in zip(names, estimate.marks, strict=True):
+            marked |= row * bits.get(name, 0)
+        density = estimate.log_likelihood.cpu().numpy() - samples * np.log(unit)
+        for array, values in (
+            (self.params, _rows(estimate.params, unit)),
+            (self.std, _rows(estimate.std[:count], unit)),
+            (self.residual, estimate.residual.cpu().numpy() * unit),
+            (self.log_likelihood, density),
+            (self.status, marked.cpu().numpy() | at_floor * Status.AT_FLOOR.value),
+        ):
+            array.reshape(-1, *values.shape[1:])[flat] = values
 
     def without_sigma(self, volumes: int) -> None:
         """Blank the uncertainty, and take each voxel's residual for its sigma."""

@@ -2,7 +2,8 @@
 
 import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from os import PathLike
 from typing import Any, ClassVar, Generic, Self, TypeVar, cast
 
@@ -12,7 +13,8 @@ from dipy.core.gradients import GradientTable
 from dipy.reconst.base import ReconstModel
 from numpy.typing import ArrayLike, NDArray
 
-from dipy_nlc.estimators.devices import choose_device
+from dipy_nlc.backend.devices import CPU, choose_device
+from dipy_nlc.backend.plan import run_planned
 from dipy_nlc.estimators.estimator import Estimator, Solver
 from dipy_nlc.estimators.network import Network
 from dipy_nlc.estimators.prior import TissuePrior
@@ -45,6 +47,7 @@ NETWORK_METHODS = ("variational", "autoencoder")
 FIT_METHODS = (*NETWORK_METHODS, "mle")
 
 Fit = TypeVar("Fit", bound=NLCFit)
+Result = TypeVar("Result")
 
 
 class NLCModel(ReconstModel, Generic[Fit]):
@@ -81,6 +84,9 @@ class NLCModel(ReconstModel, Generic[Fit]):
         never does.
     refine : bool, optional
         False returns the network's raw output, without the steps that finish it.
+    compiled : bool, optional
+        Whether to use ``torch.compile``. By default, if the scan is large enough to
+        repay its start-up.
     progress : bool, optional
         Whether long fits show a progress bar, on a terminal or in a notebook.
     """
@@ -107,6 +113,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
         neighbours: bool = True,
         robust: bool = True,
         refine: bool = True,
+        compiled: bool | None = None,
         progress: bool = True,
     ) -> None:
         super().__init__(gtab)
@@ -120,12 +127,13 @@ class NLCModel(ReconstModel, Generic[Fit]):
         check_choice("loss", loss, LOSSES)
         check_choice("fit_method", self.fit_method, self.fit_methods)
         check_options(sigma, n_coils, seed, bounds, fixed)
-        choose_device(device)
+        if device != "auto":
+            choose_device(device)
         check_bvals(gtab)
         self.sigma, self.n_coils = sigma, n_coils
         self.device, self.seed = str(device), int(seed)
         self.neighbours, self.robust = neighbours, robust
-        self.refine, self.progress = refine, progress
+        self.refine, self.compiled, self.progress = refine, compiled, progress
         self._acquisition = Acquisition.of(gtab)
         self._groups = self._acquisition.repeats(directional=self.directional)
         order = np.argsort(self._groups)
@@ -164,9 +172,8 @@ class NLCModel(ReconstModel, Generic[Fit]):
         """Return the solver of the model's conventional method."""
         raise NotImplementedError
 
-    def _estimator(self, method: str) -> Estimator:
+    def _estimator(self, method: str, device: torch.device) -> Estimator:
         """Return an untrained estimator, which knows nothing of any one scan."""
-        device = choose_device(self.device)
         equation = self._equation(self._table).to(device)
         if method not in NETWORK_METHODS:
             solver = None if method == "mle" else self._solver(equation)
@@ -177,10 +184,16 @@ class NLCModel(ReconstModel, Generic[Fit]):
             equation, network.to(device), TissuePrior(equation) if spread else None
         )
 
-    def _fitting(
-        self, data: ArrayLike, mask: Any, noise: NoiseEstimate | None, method: str
-    ) -> Fitting:
-        """Check a scan, settle its noise, and choose the estimator that can fit it."""
+    def _run(
+        self,
+        work: Callable[[Fitting], Result],
+        data: ArrayLike,
+        mask: Any,
+        noise: NoiseEstimate | None,
+        method: str,
+        compiled: bool | None = False,
+    ) -> Result:
+        """Check a scan, settle its noise, and work with the estimator that suits it."""
         series = as_series(data, len(self._groups))
         mask = as_mask(mask, series.shape[:-1])
         equation = self._equation(self._acquisition.table(directional=self.directional))
@@ -195,9 +208,15 @@ class NLCModel(ReconstModel, Generic[Fit]):
         )
         if method == "variational" and not reader.noise_known:
             method = "mle"  # with no sigma, nothing says how far to trust a prior
-        return Fitting(self, reader, self._estimator(method), method)
+        return run_planned(
+            lambda device: work(
+                Fitting(self, reader, self._estimator(method, device), method)
+            ),
+            self.device,
+            int(np.count_nonzero(mask)) * reader.volumes,
+            compiled,
+        )
 
-    @torch.inference_mode(False)
     def training_sample(
         self,
         data: ArrayLike,
@@ -211,19 +230,27 @@ class NLCModel(ReconstModel, Generic[Fit]):
         The sample carries its own noise and no intensity scale, and can be pickled.
         The other parameters are those of ``fit``.
         """
-        fitting = self._fitting(data, mask, noise, self.fit_method)
-        if not (weighed := fitting.sample(size)):
-            raise ValueError("The mask holds no voxel that can be fitted.")
-        return fitting.without_directions(weighed).to(torch.device("cpu"))
 
-    @torch.inference_mode(False)
+        def take(fitting: Fitting) -> Voxels:
+            if not (weighed := fitting.sample(size)):
+                raise ValueError("The mask holds no voxel that can be fitted.")
+            return fitting.without_directions(weighed).to(CPU)
+
+        return self._run(take, data, mask, noise, self.fit_method)
+
     def train_on(self, samples: Sequence[Voxels]) -> Self:
         """Train one network on the ``training_sample`` of several scans."""
         self._require_network()
-        estimator = self._estimator(self.fit_method)
-        voxels = Voxels.join(samples).to(estimator.device)
-        trained = train(estimator, voxels, self.seed, progress=self.progress)
-        self._trained = Trained.of(*trained, self._description())
+
+        def learn(device: torch.device) -> Trained:
+            given = (
+                self._estimator(self.fit_method, device),
+                Voxels.join(samples).to(device),
+            )
+            trained = train(*given, self.seed, progress=self.progress)
+            return Trained.of(*trained, self._description())
+
+        self._trained = run_planned(learn, self.device)
         return self
 
     def train(
@@ -287,7 +314,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
             if stored.get(name, value if name == "equation" else None) != value:
                 raise ValueError(f"{path}: the network was trained with other {name}.")
         try:
-            trained.fill(wanted._estimator(wanted.fit_method))
+            trained.fill(wanted._estimator(wanted.fit_method, CPU))
         except RuntimeError as error:
             raise ValueError(f"{path}: {DAMAGED}") from error
         self.signal_model, self.fit_method = wanted.signal_model, wanted.fit_method
@@ -351,10 +378,8 @@ class NLCModel(ReconstModel, Generic[Fit]):
         -------
         NLCFit
         """
-        sizes = as_voxel_size(voxel_size)
-        with torch.inference_mode(False), torch.no_grad():
-            fitting = self._fitting(data, mask, noise, self.fit_method)
-            fit = fitting.voxels(self._trained, sizes)
+        work = methodcaller("voxels", self._trained, as_voxel_size(voxel_size))
+        fit = self._run(work, data, mask, noise, self.fit_method, self.compiled)
         return cast(Fit, fit[0] if np.ndim(data) == 1 else fit)
 
     def fit_regions(
@@ -381,6 +406,5 @@ class NLCModel(ReconstModel, Generic[Fit]):
             voxels' mean, and the log-likelihood their sum.
         """
         regions = np.atleast_1d(as_labels(labels, np.shape(data)[:-1]))
-        with torch.inference_mode(False), torch.no_grad():
-            fitting = self._fitting(np.atleast_2d(data), regions, noise, "mle")
-            return cast(Fit, fitting.regions(regions))
+        work = methodcaller("regions", regions)
+        return cast(Fit, self._run(work, np.atleast_2d(data), regions, noise, "mle"))

@@ -1,14 +1,16 @@
 """A scan's voxels, in the order and the units that the estimators take."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from dipy_nlc.backend.devices import CPU
+from dipy_nlc.backend.plan import plan_for
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.likelihood.moments import MOST_COILS
 from dipy_nlc.noise.body import above_floor, body_mask
@@ -97,89 +99,115 @@ class VoxelReader:
         glimpse = np.nan_to_num(data[sample(self._teachers, 1000)], posinf=0, neginf=0)
         self.order = np.lexsort((glimpse.sum(0, dtype=float), groups))
         self.acquisition = Acquisition(bvals[self.order])
-        units = self._values(sample(self._teachers, _TYPICAL_VOXELS))[1]
-        self._typical = np.median(units[units > 0]) if (units > 0).any() else 1.0
+        # Whatever the scan's own scale, float32 holds its values over this one.
+        self._scale = (
+            2.0
+            ** np.frexp(
+                np.median(np.abs(glimpse)),
+            )[1].item()
+        )
+        units = self._values(sample(self._teachers, _TYPICAL_VOXELS), CPU)[1]
+        self._typical = units[units > 0].median().item() if (units > 0).any() else 1.0
         self._assumed = assumed_noise(noise, loss)
         factors = self._assumed.factors()
         self._factors = None if factors is None else factors[:, self.order, None]
 
-    def _values(self, index: Index) -> tuple[NDArray[Any], NDArray[Any], Mask]:
+    def _tensor(self, array: Any, device: torch.device) -> Tensor:
+        """Return image values on a device, in float32 and over the scan's scale."""
+        array = np.asarray(array)
+        if array.dtype.itemsize > 4:
+            with np.errstate(over="ignore"):
+                return _floats(array / self._scale, device)
+        return _floats(array, device) / self._scale
+
+    def _values(
+        self, index: Index, device: torch.device
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Return (volumes, voxels), each voxel's unit, and which are finite."""
-        values = self.data[index].T[self.order].astype(float)
-        finite = np.isfinite(values).all(0)
-        values[:, ~finite] = 0
-        values[(values == 0) & values.any(0)] = self.noise.zero_level
-        low = values[self.acquisition.bright].mean(0)
-        return values, np.maximum(low, values.mean(0)), finite
+        order = torch.from_numpy(self.order).to(device)
+        values = self._tensor(self.data[index], device).T.index_select(0, order)
+        largest = values.abs().amax(0)
+        finite = largest.isfinite()
+        if self.noise.zero_level:
+            zeros = (values == 0) & (largest > 0)
+            values.masked_fill_(zeros, self.noise.zero_level / self._scale)
+        bright = values[torch.from_numpy(np.flatnonzero(self.acquisition.bright))]
+        unit = torch.maximum(bright.mean(0), values.mean(0))
+        return values, unit.where(finite & unit.isfinite(), 0), finite
 
-    def read(self, index: Index, status: NDArray[Any] | None = None) -> Batch:
+    def read(
+        self, index: Index, device: torch.device, status: NDArray[Any] | None = None
+    ) -> Batch | None:
         """Return those voxels that can be fitted, and mark any ``status`` map."""
-        values, unit, finite = self._values(index)
-        sound = unit > 0
-        if status is not None:
-            faults = [~finite, ~sound, ~self.tissue[index]]
-            bits = np.select(
-                faults, [Status.BAD_DATA, Status.NO_SIGNAL, Status.AT_FLOOR]
-            )
-            status[index] |= (bits * self.mask[index]).astype(status.dtype)
-        index, unit = tuple(axis[sound] for axis in index), unit[sound]
-        signals = np.clip(values[:, sound] / unit, -_LARGEST_SIGNAL, _LARGEST_SIGNAL)
-        return Batch(self._voxels(signals, index, unit), index, unit)
+        values, unit, finite = self._values(index, device)
+        sound = (unit > 0).cpu().numpy()
+        if not sound.all():
+            if status is not None:
+                bits = np.where(finite.cpu(), Status.NO_SIGNAL, Status.BAD_DATA)
+                status[index] |= (bits * ~sound * self.mask[index]).astype(status.dtype)
+            index = tuple(axis[sound] for axis in index)
+            values, unit = values[:, unit > 0], unit[unit > 0]
+        if not len(unit):
+            return None
+        signals = values.div_(unit).clamp_(-_LARGEST_SIGNAL, _LARGEST_SIGNAL)
+        units = unit.cpu().numpy().astype(float) * self._scale
+        return Batch(self._voxels(signals, index, unit), index, units)
 
-    def _voxels(
-        self, signals: NDArray[Any], index: Index, unit: NDArray[Any]
-    ) -> Voxels:
+    def _voxels(self, signals: Tensor, index: Index, unit: Tensor) -> Voxels:
         sigma, n_coils = self._levels(index, unit)
-        return Voxels.measured(
-            _tensor(signals),
-            _tensor(np.clip(sigma, *_SIGMA_RANGE)),
-            None if n_coils is None or not len(unit) else _tensor(n_coils),
-            _tensor(np.log(unit / self._typical).clip(-4, 4)[None]),
-        )
+        brightness = (unit / self._typical).log().clamp(-4, 4)[None]
+        return Voxels.measured(signals, sigma.clamp(*_SIGMA_RANGE), n_coils, brightness)
 
-    def _levels(self, index: Index, unit: NDArray[Any]) -> tuple[NDArray[Any], Any]:
+    def _levels(self, index: Index, unit: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return sigma in the voxels' units, and N, or None for Gaussian noise."""
         if not self.noise_known:
-            return np.full((1, len(unit)), _NOMINAL_SIGMA), None
+            return torch.full_like(unit[None], _NOMINAL_SIGMA), None
         noise = self._assumed[index]
-        sigma = (noise.base_sigma / unit)[None]
+        sigma = (self._tensor(noise.base_sigma, unit.device) / unit)[None]
         if self.loss == "mse":
             return sigma, None
-        n_coils = np.asarray(noise.base_n_coils)
+        n_coils = _floats(noise.base_n_coils, unit.device)
         n_coils = n_coils[None] if n_coils.ndim else n_coils
         if self._factors is not None:
-            sigma = sigma * self._factors[0]
-            n_coils = np.minimum(n_coils * self._factors[1], MOST_COILS)
+            on_sigma, on_coils = _floats(self._factors, unit.device)
+            sigma, n_coils = (
+                sigma * on_sigma,
+                (n_coils * on_coils).clamp_max(MOST_COILS),
+            )
         return sigma, n_coils if noise.has_floor else None
 
     def tissue_sample(self, size: int) -> Index:
         """Return at most ``size`` voxels of the body, or of the mask if it has none."""
         return sample(self._teachers, size)
 
-    def surroundings(self, index: Index, chosen: torch.Tensor) -> Voxels:
+    def surroundings(self, index: Index, chosen: Tensor) -> Voxels:
         """Return the median decay around some of the voxels at ``index``.
 
         The voxels of a list all lie in one region. The weights are 0 where too few
         are near.
         """
-        index = tuple(axis[chosen.cpu().numpy()] for axis in index)
-        places = self._region(index) if self.is_image else self._listed
-        values, unit, _ = self._values(tuple(axis.ravel() for axis in places))
-        used = (unit > 0) & self._teachers[places].ravel()
-        rows = np.vstack([values / np.where(used, unit, 1), unit / self._typical])
-        near = _tensor(np.where(used, rows, np.nan)).view(len(rows), *places[0].shape)
-        medians = (
-            near.nanmedian(-1).values.nan_to_num(1).expand(-1, len(chosen)).numpy()
-        )
-        regions = self._voxels(medians[:-1], index, medians[-1] * self._typical)
-        enough = used.reshape(places[0].shape).sum(-1) >= _FEWEST_IN_REGION
-        return replace(regions, weights=regions.weights * _tensor(enough)).to(
-            chosen.device
-        )
+        device, numbers = chosen.device, chosen.cpu().numpy()
+        index = tuple(axis[numbers] for axis in index)
+        if self.is_image:
+            size = plan_for(device).batch_voxels(self.volumes) // 4
+            regions = (
+                self._region(tuple(axis[k : k + size] for axis in index))
+                for k in range(0, len(numbers), size)
+            )
+            rows = torch.cat([self._medians(places, device) for places in regions], 1)
+        else:
+            places = tuple(axis[None] for axis in self.tissue_sample(1000))
+            rows = self._medians(places, device).repeat(1, len(numbers))
+        found = self._voxels(rows[:-2], index, rows[-2])
+        return replace(found, weights=found.weights * (rows[-1] >= _FEWEST_IN_REGION))
 
-    @cached_property
-    def _listed(self) -> Index:
-        return tuple(axis[None] for axis in self.tissue_sample(1000))
+    def _medians(self, places: Index, device: torch.device) -> Tensor:
+        """Return the median decay and unit of (regions, places), and their count."""
+        values, unit, _ = self._values(tuple(axis.ravel() for axis in places), device)
+        used = (unit > 0) & torch.from_numpy(self._teachers[places].ravel()).to(device)
+        rows = torch.cat([values / unit, unit[None]]).where(used, torch.nan)
+        medians = rows.unflatten(1, places[0].shape).nanmedian(-1).values.nan_to_num(1)
+        return torch.cat([medians, used.view(1, *places[0].shape).sum(-1)])
 
     def _region(self, index: Index) -> Index:
         """Return the indices, as (voxels, places), of the region around each voxel."""
@@ -202,5 +230,5 @@ class VoxelReader:
         )
 
 
-def _tensor(array: Any) -> torch.Tensor:
-    return torch.from_numpy(np.array(array, np.float32, order="C"))
+def _floats(array: Any, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.require(array, np.float32, "CW")).to(device)

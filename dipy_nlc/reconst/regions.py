@@ -81,9 +81,9 @@ def region_maps(
         overlap = _overlap(labels, values, reader.noise.correlation)[fitted]
         arrays = (region, (unit / typical[region]).astype(np.float32), overlap)
         tensors = (torch.from_numpy(array).to(estimator.device) for array in arrays)
-        maps.status[fitted] = Status.AT_FLOOR * (
-            np.bincount(region, reader.tissue[index]) < sizes / 2
-        )
+        at_floor = np.bincount(region, reader.tissue[index]) < sizes / 2
         estimate = fit_regions(equation, weighed, *tensors)
-        maps.store((fitted,), typical, estimate, model, reader.volumes * sizes)
+        maps.store(
+            (fitted,), typical, estimate, at_floor, model, reader.volumes * sizes
+        )
     return maps, values, tuple(np.transpose([x[:, x.shape[1] // 2] for x in thinned]))

@@ -1,6 +1,6 @@
-"""One estimator's passes over one scan, in batches of bounded size."""
+"""One estimator's passes over one scan, in portions of bounded size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,33 +8,30 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
-from dipy_nlc.estimators.devices import batch_voxels
+from dipy_nlc.backend.plan import plan_for
 from dipy_nlc.estimators.estimator import Estimate, Estimator
+from dipy_nlc.estimators.lattice import REACH, Lattice
 from dipy_nlc.estimators.local_prior import NeighbourNetwork
 from dipy_nlc.estimators.neighbours import Neighbourhood
-from dipy_nlc.estimators.pooling import REACH, Lattice
 from dipy_nlc.estimators.scatter import Scatter, Weighed
 from dipy_nlc.noise.correlation import acquired_pixel
 from dipy_nlc.reconst.maps import Maps
 from dipy_nlc.reconst.reader import VoxelReader
-from dipy_nlc.reconst.tiles import sample_boxes, tiles
+from dipy_nlc.reconst.tiles import Box, sample_boxes, tiles
 from dipy_nlc.scan.arrays import Index, batches
 
 TRAINING_VOXELS = 40_000
 _SCATTER_VOXELS = 3000
-_TILE_VALUES = 2**25  # voxels, times their samples and their entries of information
 
 Results = Iterator[tuple[Index, NDArray[Any], Estimate]]
+Advance = Callable[[float], object]  # is told of the voxels that have been done
 
 
 def with_robust_weights(reader: VoxelReader, estimator: Estimator) -> Estimator:
     """Return the estimator with the scatter that this scan shows."""
-    voxels = reader.read(reader.tissue_sample(_SCATTER_VOXELS)).voxels.to(
-        estimator.device
-    )
-    scatter = Scatter.learn(estimator.equation, voxels) if len(voxels) else None
+    batch = reader.read(reader.tissue_sample(_SCATTER_VOXELS), estimator.device)
+    scatter = batch and Scatter.learn(estimator.equation, batch.voxels)
     return replace(estimator, scatter=scatter)
 
 
@@ -45,38 +42,40 @@ def weigh(
     status: NDArray[Any] | None = None,
 ) -> tuple[Weighed, Index, NDArray[Any]] | None:
     """Return the voxels at ``index`` that can be fitted, their places and units."""
-    size, parts, rows = batch_voxels(estimator.device, reader.volumes), [], []
-    for start in range(0, len(index[0]), size):
-        batch = reader.read(tuple(axis[start : start + size] for axis in index), status)
-        if len(batch.unit):
-            around = partial(reader.surroundings, batch.index)
-            parts.append(estimator.weigh(batch.voxels.to(estimator.device), around))
-            rows.append((*batch.index, batch.unit))
-    if not parts:
+    if not (batch := reader.read(index, estimator.device, status)):
         return None
-    *places, unit = (np.concatenate(column) for column in zip(*rows, strict=True))
-    return Weighed.join(parts), tuple(places), unit
+    around = partial(reader.surroundings, batch.index)
+    return estimator.weigh(batch.voxels, around), batch.index, batch.unit
 
 
-def voxel_by_voxel(reader: VoxelReader, estimator: Estimator, maps: Maps) -> Results:
+def _portion_voxels(reader: VoxelReader, estimator: Estimator) -> int:
+    """Return how many voxels fit in memory with their samples and information."""
+    size = len(estimator.equation.centre) - 1
+    return plan_for(estimator.device).portion_voxels(3 * reader.volumes + 4 * size**2)
+
+
+def voxel_by_voxel(
+    reader: VoxelReader, estimator: Estimator, maps: Maps, advance: Advance
+) -> Results:
     """Yield the places, units and results of the mask's voxels, and mark bad ones."""
     device = estimator.device
-    for index in batches(reader.mask, batch_voxels(device, reader.volumes)):
-        batch = reader.read(index, maps.status)
-        if len(batch.unit):
+    for index in batches(reader.mask, _portion_voxels(reader, estimator) // 4 + 1):
+        if batch := reader.read(index, device, maps.status):
             tissue = torch.from_numpy(reader.tissue[batch.index]).to(device)
             around = partial(reader.surroundings, batch.index)
             yield (
                 batch.index,
                 batch.unit,
-                estimator.estimate(batch.voxels.to(device), around, tissue),
+                estimator.estimate(batch.voxels, around, tissue),
             )
+        advance(len(index[0]))
 
 
 def with_neighbours(
     reader: VoxelReader,
     estimator: Estimator,
     maps: Maps,
+    advance: Advance,
     voxel_size: Sequence[float],
     seed: int,
 ) -> Results:
@@ -91,41 +90,31 @@ def with_neighbours(
         )
         return Neighbourhood(estimator, weighed, Lattice(where, sources, pixel))
 
-    network = NeighbourNetwork(size, np.multiply(voxel_size, pixel).tolist(), seed).to(
-        device
-    )
-    boxes = sample_boxes(reader.body, pixel, TRAINING_VOXELS)
-    if found := weigh(reader, estimator, np.nonzero(boxes)):
-        network = neighbourhood(*found[:2]).learn(network, seed)
-    most = _TILE_VALUES // (3 * reader.volumes + 4 * size**2)
-    for core, padded in tiles(
-        reader.mask, reader.body, [REACH * x for x in pixel], most
-    ):
+    def fit_tile(core: Box, padded: Box) -> Results:
         local = np.nonzero(reader.mask[padded] | reader.body[padded])
         index = tuple(axis + box.start for axis, box in zip(local, padded, strict=True))
         if not (found := weigh(reader, estimator, index, maps.status)):
-            continue
+            return
         weighed, index, unit = found
         within = [
             (x >= box.start) & (x < box.stop)
             for x, box in zip(index, core, strict=True)
         ]
-        wanted = reader.mask[index] & np.all(within, axis=0)
-        tissue = torch.from_numpy(reader.tissue[index]).to(device)
-        for part, estimate in neighbourhood(weighed, index).estimates(network, tissue):
-            kept = np.flatnonzero(wanted[part])
-            places = tuple(axis[part][kept] for axis in index)
-            yield places, unit[part][kept], estimate[torch.from_numpy(kept).to(device)]
+        kept = np.flatnonzero(reader.mask[index] & np.all(within, axis=0))
+        if len(kept):
+            tissue, wanted = (
+                torch.from_numpy(x).to(device) for x in (reader.tissue[index], kept)
+            )
+            estimate = neighbourhood(weighed, index).estimate(
+                network, tissue, wanted, lambda share: advance(share * len(kept))
+            )
+            yield tuple(axis[kept] for axis in index), unit[kept], estimate
 
-
-def with_progress(results: Results, total: int, *, shown: bool) -> Results:
-    """Pass results on, and count their voxels in a progress bar."""
-    options: dict[str, Any] = {
-        "leave": False,
-        "delay": 1,
-        "disable": None if shown else True,
-    }
-    with tqdm(total=total, desc="Fitting", unit="voxel", **options) as bar:
-        for result in results:
-            bar.update(len(result[1]))
-            yield result
+    spacing = np.multiply(voxel_size, pixel).tolist()
+    network = NeighbourNetwork(size, spacing, seed).to(device)
+    boxes = sample_boxes(reader.body, pixel, TRAINING_VOXELS)
+    if found := weigh(reader, estimator, np.nonzero(boxes)):
+        network = neighbourhood(*found[:2]).learn(network, seed)
+    halo, most = [REACH * x for x in pixel], _portion_voxels(reader, estimator)
+    for tile in tiles(reader.mask, reader.body, halo, most):
+        yield from fit_tile(*tile)

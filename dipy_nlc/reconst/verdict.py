@@ -155,7 +155,8 @@ def judge(sample: VoxelSample, share: float) -> Verdict:
     equation = ScalarEquation(
         model, acquisition.bvals, fit.model.bounds, fit.model.fixed
     ).double()
-    signal, jacobian = (x.numpy() for x in equation.linearise(torch.from_numpy(maps)))
+    predicted, rows = equation.linearise(torch.from_numpy(maps))
+    signal, jacobian = predicted.numpy(), np.stack(rows)
     slopes = jacobian[equation.rows] * (signal / expected.T).clip(0, 1)
     overlap = 1 + share * (np.prod(acquired_pixel(fit.noise.correlation)) - 1)
     # The floor counts twice, as it is known only to about a tenth.

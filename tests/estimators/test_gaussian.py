@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal, gram
+from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal, gram, inverse
 
 
 @pytest.mark.parametrize("size", [2, 4, 7])
@@ -22,6 +22,10 @@ def test_batched_algebra_matches_numpy(size):
     log_prob = gaussian.log_prob(torch.tensor(point))[2] - size / 2 * np.log(2 * np.pi)
 
     np.testing.assert_allclose(offsets.T @ offsets, covariance)
+    np.testing.assert_allclose(gaussian.covariance()[..., 2], covariance)
+    inverted, log_determinant = inverse(matrix)
+    np.testing.assert_allclose(inverted[..., 2], covariance)
+    assert log_determinant[2] == pytest.approx(-np.linalg.slogdet(covariance)[1])
     np.testing.assert_allclose(solved, covariance @ point[:, 2])
     distribution = stats.multivariate_normal(mean[:, 2], covariance)
     assert log_prob == pytest.approx(distribution.logpdf(point[:, 2]))

@@ -37,7 +37,8 @@ def draw(equation, count, spread):
 def test_gradient_and_information_match_autograd_over_the_whole_range(name, spread):
     equation = EQUATIONS[name].double()
     points = draw(equation, 200, spread)
-    signal, jacobian = equation.linearise(equation.constrain(points))
+    signal, slopes = equation.linearise(equation.constrain(points))
+    jacobian = torch.stack(slopes)
     expected = torch.autograd.functional.jacobian(
         lambda x: equation.signal(equation.constrain(x)).sum(-1), points
     )

@@ -15,8 +15,8 @@ from dipy_nlc import (
     estimate_noise,
     trace_gradient_table,
 )
-from dipy_nlc.estimators.pooling import LEVELS, REACH, Lattice, Level, as_rows
-from dipy_nlc.reconst import run
+from dipy_nlc.backend import plan
+from dipy_nlc.estimators.lattice import LEVELS, REACH, Lattice, Level
 from dipy_nlc.reconst.tiles import sample_boxes, tiles
 from dipy_nlc.simulation import add_noise, patient, uniform
 
@@ -49,13 +49,12 @@ def test_pools_reach_their_window_but_never_the_voxel_itself(pixel):
     places = torch.from_numpy(np.indices(shape).reshape(3, -1))
     count = places.shape[1]
     lattice = Lattice(places, torch.ones(count, dtype=torch.bool), pixel)
-    rows = as_rows((torch.arange(count) == count // 2).float())
-    guide, blind = torch.zeros(1, count + 1), 0
+    columns = (torch.arange(count) == count // 2).float()[None]
+    guide, blind = torch.zeros(1, count), 0
     for number in range(LEVELS):
-        ring = Level(number, rows, guide, guide).ring(
-            lattice, torch.zeros(5), slice(count)
-        )
-        rows, blind = rows + as_rows(ring.T), blind + ring
+        level = Level(lattice, number, columns, guide)
+        ring = level.ring(torch.zeros(5, 1), lattice.cells, guide)
+        columns, blind = columns + ring, blind + ring[0]
     assert blind[count // 2] == 0
     assert blind.count_nonzero() == (2 * REACH + 1) ** 3 - 1
 
@@ -110,7 +109,7 @@ def test_neither_the_mask_nor_the_tiles_move_the_maps(plain, monkeypatch):
     assert part.D[kidney].mean() == pytest.approx(fit.D[kidney].mean(), rel=0.003)
     assert not part.D[~kidney].any()
     assert not part.status[~kidney].any()
-    monkeypatch.setattr(run, "_TILE_VALUES", 2**19)
+    monkeypatch.setattr(plan, "_CPU_PORTION", 2**19)
     tiled = trained.fit(scan.data, fit.mask)
     assert (
         np.quantile(np.abs(tiled.D - fit.D)[fit.mask] / fit.std["D"][fit.mask], 0.99)

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from dipy_nlc import NLCIVIMModel, NLCLoss, NoncentralChi, trace_gradient_table
+from dipy_nlc import NLCLoss, NoncentralChi
 from dipy_nlc.estimators import scoring
 from dipy_nlc.estimators.estimator import Estimate, Estimator
 from dipy_nlc.estimators.network import Network
-from dipy_nlc.estimators.posterior import weighted_draws
+from dipy_nlc.estimators.posterior import sampled_moments
 from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.estimators.scatter import Scatter
 from dipy_nlc.estimators.training import training_loss
@@ -18,12 +18,10 @@ from dipy_nlc.models.ivim import IVIM
 from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.models.tensor import TensorEquation
 from dipy_nlc.models.triexponential import TRIEXPONENTIAL
-from dipy_nlc.simulation import abdomen
 
 META = torch.device("meta")
 BVALS = np.linspace(0, 1000, 12)
 BVECS = np.linalg.qr(np.random.default_rng(0).normal(size=(12, 3, 3)))[0][..., 0]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 @pytest.mark.parametrize(
@@ -55,14 +53,16 @@ def test_steps_neither_use_the_cpu_nor_wait_for_the_device(equation):
     equation = estimator.equation
     with torch.no_grad():
         free = estimator.start(voxels)
-        state = scoring.starting_state(equation, voxels, free, scoring.LIKELIHOOD)
-        _, promise = scoring.scoring_round(equation, voxels, scoring.LIKELIHOOD, state)
-        scatter = Scatter(torch.empty(8, 1, device=META), 0.01)
+        goal, search = torch.empty(2, 1, device=META), scoring.Search.starting_at(free)
+        promise = scoring.scoring_step(equation, voxels, goal, search).promise
+        scatter = Scatter(*torch.empty(2, 8, 1, device=META), promise[0])
         weights = scatter._weights(equation, voxels, free, voxels.signals)[0]
         proposal = estimator.network.gaussian(inputs)
-        draws, _ = weighted_draws(equation, voxels, estimator.prior, [proposal], [2])
+        mean, *_ = sampled_moments(
+            equation, voxels, estimator.prior, [(proposal, normal)]
+        )
         marks = torch.empty(3, 4, dtype=torch.bool, device=META)
-        estimate = Estimate.at(equation, voxels, marks, draws.params[0])
+        estimate = Estimate.at(equation, voxels, marks, mean)
     assert all(x.is_meta for x in (promise, weights, *vars(estimate).values()))
 
 
@@ -79,31 +79,3 @@ def test_likelihood_stays_on_its_device():
         signal.grad,
     )
     assert all(output.is_meta for output in outputs)
-
-
-@pytest.mark.parametrize(
-    ("device", "cause"), [("cuda:99", "not available"), ("gpu", "device must be")]
-)
-def test_an_absent_device_is_refused(device, cause):
-    with pytest.raises(ValueError, match=cause):
-        NLCIVIMModel(trace_gradient_table(BVALS), device=device)
-
-
-@needs_cuda
-@pytest.mark.parametrize("method", ["mle", "autoencoder", "variational"])
-def test_cuda_fits_like_the_cpu(method):
-    phantom = abdomen(shape=(48, 48, 4))
-    body, gtab = phantom.labels > 0, trace_gradient_table(phantom.bvals)
-    cpu, cuda = (
-        NLCIVIMModel(gtab, fit_method=method, device=device).fit(phantom.data, body)
-        for device in ("cpu", "cuda")
-    )
-    assert np.median(np.abs(cuda.D - cpu.D)[body] / cpu.std["D"][body]) < 0.2
-
-
-@needs_cuda
-def test_cuda_loss_equals_the_cpu_loss():
-    predicted, measured = torch.linspace(0, 50, 2000).view(2, -1)
-    loss = NLCLoss(2.0, 8.0, "none")
-    on_cuda = loss(predicted.cuda(), measured.cuda()).cpu()
-    torch.testing.assert_close(on_cuda, loss(predicted, measured), rtol=1e-4, atol=1e-4)

@@ -1,0 +1,1 @@
+"""Where the numerics run, in what portions, and whether compiled."""

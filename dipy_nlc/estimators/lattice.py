@@ -1,0 +1,154 @@
+"""Sums of linearised likelihoods over each voxel's neighbours, at three scales.
+
+Each level adds 26 neighbours at twice the stride, and each of those brings its own sum
+from the level before. So the window doubles, and never reaches back to the voxel.
+"""
+
+from itertools import product
+
+import torch
+from torch import Tensor, nn
+
+from dipy_nlc.backend.compiler import any_length, fused
+from dipy_nlc.estimators.gaussian import diagonal, inverse, times
+from dipy_nlc.models.equation import decay
+
+LEVELS = 3
+REACH = 2**LEVELS - 1
+_ALIKE = 0.05  # standard values that differ by less are the same tissue
+
+
+class Lattice:
+    """Where some voxels lie, and which are each one's neighbours.
+
+    Parameters
+    ----------
+    places : Tensor of int, shape (3, voxels)
+        Their indices in the image.
+    sources : Tensor of bool, shape (voxels,)
+        Those that serve as neighbours.
+    pixel : sequence of 3 ints
+        How many voxels apart the noise is independent. Nearer ones are passed over.
+
+    Attributes
+    ----------
+    grid : Tensor of int
+        The flattened image with a margin: the number of each source, or -1.
+    cells : Tensor of int, shape (voxels,)
+        Each voxel's index in it.
+    offsets, axes : Tensor, shape (neighbours,) and (neighbours, 3)
+        The way to each neighbour in it, and along which axes that leads.
+    """
+
+    def __init__(self, places: Tensor, sources: Tensor, pixel: tuple[int, ...]) -> None:
+        steps = places.new_tensor(pixel)
+        margin = steps * 2 ** (LEVELS - 1)
+        places = places.T - places.amin(1)
+        extent = places.amax(0) + 1
+        extent[0].clamp_(min=2)  # even a lone voxel needs places for neighbours
+        margin = margin * (extent > 1)
+        shape = (extent + 2 * margin).tolist()
+        strides = places.new_tensor([shape[1] * shape[2], shape[2], 1])
+        axes = [(-1, 0, 1) if size > 1 else (0,) for size in extent.tolist()]
+        offsets = places.new_tensor([step for step in product(*axes) if any(step)])
+        self.axes = offsets.abs().float()
+        self.offsets = (offsets * steps * strides).sum(1)
+        self.cells = ((places + margin) * strides).sum(1)
+        size = shape[0] * shape[1] * shape[2]
+        self.grid = torch.full((size,), -1, dtype=torch.int32, device=places.device)
+        self.grid[self.cells[sources]] = sources.nonzero()[:, 0].int()
+
+
+def as_columns(*parts: Tensor) -> Tensor:
+    """Return tensors (..., voxels) as one column for each voxel."""
+    columns = torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
+    return columns.nan_to_num(0, 0, 0)  # a voxel must not pass an overflow on
+
+
+def solve(sums: Tensor, centre: Tensor, spread: float = 1) -> tuple[Tensor, Tensor]:
+    """Return the fit and its variances, from columns of summed information and vector.
+
+    A Gaussian around ``centre``, of shape (size, ...), holds what they leave open.
+    """
+    size, stiffness = len(centre), torch.full_like(centre, spread**-2)
+    information = sums[: size**2].unflatten(0, (size, size)) + diagonal(stiffness)
+    vector = sums[size**2 : size**2 + size] + stiffness * centre
+    covariance, _ = inverse(information.detach())
+    fit = times(covariance, vector.detach())
+    if sums.requires_grad:  # a step of no length, which carries the derivative
+        fit = fit + times(covariance, vector - times(information, fit))
+    return fit, covariance.diagonal().movedim(-1, 0)
+
+
+class Level:
+    """What each voxel offers to its neighbours at one stride.
+
+    Parameters
+    ----------
+    lattice : Lattice
+    number : int
+    columns : Tensor, shape (columns, voxels)
+        What is summed.
+    guide : Tensor, shape (1 or 1 + 2 * size, voxels)
+        What tells tissues apart: the log amplitude, and any fit with its variances.
+    """
+
+    def __init__(
+        self, lattice: Lattice, number: int, columns: Tensor, guide: Tensor
+    ) -> None:
+        self._grid, self._axes = lattice.grid, lattice.axes
+        self._offsets = lattice.offsets * 2**number
+        self._rows, self._guide = columns.T.contiguous(), guide
+
+    def ring(self, kernel: Tensor, cells: Tensor, own: Tensor) -> Tensor:
+        """Return the weighted sums of some voxels' neighbours, as (columns, voxels).
+
+        ``kernel`` is a column of the penalties on a step along each axis, on the
+        squared difference in log amplitude, and on that between the fits in their
+        errors. ``own`` is the guide of the voxels at ``cells``.
+        """
+        tables = (self._grid, 0), (self._rows, 0), (self._guide, 1)
+        grid, rows, guide = (any_length(*table) for table in tables)
+        return _ring(
+            grid,
+            rows,
+            guide,
+            self._offsets,
+            self._axes @ kernel[:3],
+            kernel,
+            cells,
+            own,
+        )
+
+
+@fused
+def _ring(
+    grid: Tensor,
+    rows: Tensor,
+    guide: Tensor,
+    offsets: Tensor,
+    steps: Tensor,
+    kernel: Tensor,
+    cells: Tensor,
+    own: Tensor,
+) -> Tensor:
+    found = grid.index_select(0, (cells + offsets[:, None]).flatten())
+    flat, size = found.clamp_min(0), len(own) // 2
+    theirs = [
+        row.index_select(0, flat).view(len(offsets), -1) for row in guide.unbind()
+    ]
+    distance = steps + kernel[3] * (theirs[0] - own[0]) ** 2
+    if size:
+        gaps = sum(
+            (theirs[k] - own[k]).square_()
+            / (theirs[k + size] + (own[k + size] + _ALIKE**2))
+            for k in range(1, size + 1)
+        )
+        distance = distance + kernel[4] * gaps
+    weights = decay(-distance) * (found >= 0).view_as(distance)
+    return nn.functional.embedding_bag(
+        flat.view_as(weights).T.contiguous(),
+        rows,
+        per_sample_weights=weights.T.contiguous(),
+        mode="sum",
+    ).T.contiguous()
