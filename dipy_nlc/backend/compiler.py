@@ -14,7 +14,10 @@ from torch import Tensor
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_OPTIONS: Any = {"cpp.enable_floating_point_contract_flag": "fast"}
+_OPTIONS: Any = {
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "assert_indirect_indexing": False,
+}
 
 _MOST_FORMS = 64  # of one function, for different models, protocols and noise
 

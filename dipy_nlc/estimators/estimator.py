@@ -162,8 +162,8 @@ class Estimator:
         """Return the results for a batch, in which ``tissue`` marks what is not air."""
         equation, prior = self.equation, self.prior
         if self.solver is not None:
-            found = in_batches(self.solver, voxels, values=len(voxels.signals))
-            return Estimate.at(equation, voxels, tissue[None][:0], *found)
+            solved = in_batches(self.solver, voxels, values=len(voxels.signals))
+            return Estimate.at(equation, voxels, tissue[None][:0], *solved)
         weighed = self.weigh(voxels, around)
         voxels, marks = weighed.voxels, weighed.marks
         if prior is None:

@@ -68,7 +68,8 @@ def cholesky(matrix: Tensor) -> Tensor:
 
 def _inverse(factor: Sequence[Rows]) -> Tensor:
     """Return the inverse of L L', for a lower factor L, from its last row up."""
-    size, found = len(factor), {}
+    size = len(factor)
+    found: dict[tuple[int, int], Tensor] = {}
     for k in reversed(range(size)):
         pivot, later = factor[k][k].reciprocal(), range(k + 1, size)
         below = [factor[j][k] for j in later]

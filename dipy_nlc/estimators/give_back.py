@@ -18,8 +18,7 @@ _FIT_PENALTY = 0.5
 
 @fused
 def _offer(voxels: Linearised, trust: Tensor) -> Tensor:
-    # With a count, as in the pools, the two share one kernel.
-    return as_columns(*(trust * part for part in voxels.capped(TEXTURE)), trust)
+    return trust * as_columns(*voxels.capped(TEXTURE))
 
 
 @fused

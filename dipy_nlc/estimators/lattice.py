@@ -15,6 +15,7 @@ from dipy_nlc.models.equation import decay
 
 LEVELS = 3
 REACH = 2**LEVELS - 1
+_VECTOR = 16  # floats that a CPU adds at once
 _ALIKE = 0.05  # standard values that differ by less are the same tissue
 
 
@@ -98,7 +99,10 @@ class Level:
     ) -> None:
         self._grid, self._axes = lattice.grid, lattice.axes
         self._offsets = lattice.offsets * 2**number
-        self._rows, self._guide = columns.T.contiguous(), guide
+        self._guide, self._columns = guide, len(columns)
+        self._rows = nn.functional.pad(
+            columns.T, (0, -len(columns) % _VECTOR)
+        ).contiguous()
 
     def ring(self, kernel: Tensor, cells: Tensor, own: Tensor) -> Tensor:
         """Return the weighted sums of some voxels' neighbours, as (columns, voxels).
@@ -107,31 +111,23 @@ class Level:
         squared difference in log amplitude, and on that between the fits in their
         errors. ``own`` is the guide of the voxels at ``cells``.
         """
-        tables = (self._grid, 0), (self._rows, 0), (self._guide, 1)
-        grid, rows, guide = (any_length(*table) for table in tables)
-        return _ring(
-            grid,
-            rows,
-            guide,
-            self._offsets,
-            self._axes @ kernel[:3],
-            kernel,
-            cells,
-            own,
-        )
+        tables = any_length(self._grid, 0), any_length(self._guide, 1)
+        steps = self._axes @ kernel[:3]
+        found = _weights(*tables, self._offsets, steps, kernel, cells, own)
+        return _weighted_sums(any_length(self._rows, 0), *found)[: self._columns]
 
 
 @fused
-def _ring(
+def _weights(
     grid: Tensor,
-    rows: Tensor,
     guide: Tensor,
     offsets: Tensor,
     steps: Tensor,
     kernel: Tensor,
     cells: Tensor,
     own: Tensor,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
+    """Return the neighbours and their weights, as (neighbours, voxels)."""
     found = grid.index_select(0, (cells + offsets[:, None]).flatten())
     flat, size = found.clamp_min(0), len(own) // 2
     theirs = [
@@ -145,10 +141,15 @@ def _ring(
             for k in range(1, size + 1)
         )
         distance = distance + kernel[4] * gaps
-    weights = decay(-distance) * (found >= 0).view_as(distance)
-    return nn.functional.embedding_bag(
-        flat.view_as(weights).T.contiguous(),
-        rows,
-        per_sample_weights=weights.T.contiguous(),
-        mode="sum",
-    ).T.contiguous()
+    return flat.view_as(distance), decay(-distance) * (found >= 0).view_as(distance)
+
+
+@fused
+def _weighted_sums(rows: Tensor, neighbours: Tensor, weights: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # only fused, the products are never stored
+        return (rows[neighbours] * weights[..., None]).sum(0).T.contiguous()
+    bags, weights = neighbours.T.contiguous(), weights.T.contiguous()
+    sums = nn.functional.embedding_bag(
+        bags, rows, per_sample_weights=weights, mode="sum"
+    )
+    return sums.T.contiguous()

@@ -16,7 +16,8 @@ from dipy_nlc.estimators.prior import TissuePrior
 from dipy_nlc.models.standard import StandardScale
 
 _HIDDEN = (32, 32)
-_FIRST_LOG_WIDTHS = (-1.8, -1.0)  # one for each Gaussian
+_FIRST_LOG_WIDTHS = (-2.1, -1.3)  # one for each Gaussian
+_FIRST_LOGITS = (1.0, 0.0, -1.0)  # of those, and of the scan-wide prior
 _LEAST_WIDTH = 0.02
 _LOG_BROAD_SHARE = math.log(0.005)
 # The kernel's penalties before training: on a step, on amplitude and on the fits.
@@ -68,7 +69,7 @@ class NeighbourNetwork(nn.Module):
         outputs = count * ((LEVELS + 2) * size + 1) + 1
         self.weights, self.biases = perceptron((inputs, *_HIDDEN, outputs), seed, 0.03)
         with torch.no_grad():
-            self.biases[-1][count] = -2
+            self.biases[-1][: count + 1, 0] = torch.tensor(_FIRST_LOGITS)
             widths = torch.tensor(_FIRST_LOG_WIDTHS).repeat(size)
             self.biases[-1][-len(widths) :, 0] = widths
 
@@ -78,7 +79,11 @@ class NeighbourNetwork(nn.Module):
 
     def forward(self, fits: Tensor, errors: Tensor, counts: Tensor) -> Mixture:
         """Return the prior, from fits and errors (levels, size, voxels), and counts."""
-        count, size = len(_FIRST_LOG_WIDTHS), fits.shape[1]
+        return self.mixture(fits, errors, self.inputs(fits, errors, counts))
+
+    @staticmethod
+    def inputs(fits: Tensor, errors: Tensor, counts: Tensor) -> Tensor:
+        """Return what the layers see, as (inputs, voxels)."""
         gaps = fits[:-1] - fits[1:]
         surprise = gaps.abs() / torch.hypot(errors[:-1], errors[1:])
         features = [
@@ -87,7 +92,11 @@ class NeighbourNetwork(nn.Module):
             surprise.log1p(),
             2 * fits[:-1],
         ]
-        inputs = torch.cat([torch.cat(features).flatten(0, 1), counts.log1p() / 2 - 1])
+        return torch.cat([torch.cat(features).flatten(0, 1), counts.log1p() / 2 - 1])
+
+    def mixture(self, fits: Tensor, errors: Tensor, inputs: Tensor) -> Mixture:
+        """Return the prior, given these inputs."""
+        count, size = len(_FIRST_LOG_WIDTHS), fits.shape[1]
         outputs = run_perceptron(self.weights, self.biases, inputs)
         *blend, shift, log_width = outputs[count + 1 :].view(
             LEVELS + 2, size, count, -1

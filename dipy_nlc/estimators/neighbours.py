@@ -7,14 +7,12 @@ posterior under that prior is exact. A last step gives back what the prior took.
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from dipy_nlc.backend.batches import in_batches, select
 from dipy_nlc.backend.compiler import fused
-from dipy_nlc.estimators.adam import minimise
 from dipy_nlc.estimators.estimator import Estimate, Estimator
 from dipy_nlc.estimators.gaussian import Gaussian
 from dipy_nlc.estimators.give_back import give_back
@@ -26,6 +24,7 @@ from dipy_nlc.estimators.local_prior import (
     NeighbourNetwork,
     under_scan_prior,
 )
+from dipy_nlc.estimators.local_training import train_layers, train_with_kernel
 from dipy_nlc.estimators.pools import Pools, next_point, pool, predict, unconstrained
 from dipy_nlc.estimators.posterior import posterior
 from dipy_nlc.estimators.prior import TissuePrior
@@ -33,8 +32,9 @@ from dipy_nlc.estimators.scatter import Weighed
 from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.models.standard import StandardScale
 
-_ROUNDS = 3
-_STEPS, _BATCH, _VOXELS_PER_STEP = 80, 512, 50  # of training, in each round
+# The most steps in each round of training, and whether they move the kernel too.
+_LESSONS = ((30, True), (40, True), (100, False))
+_BATCH, _VOXELS_PER_STEP = 1024, 60
 _SHARING = 12  # how many neighbours share a voxel's motion
 _PREDICTION_VALUES = 32
 
@@ -92,60 +92,39 @@ class Neighbourhood:
         own = replace(pools, guides=[]), self._voxels.brightness
         return in_batches(point, *own, values=_PREDICTION_VALUES)
 
-    def learn(self, network: NeighbourNetwork, seed: int) -> NeighbourNetwork:
-        """Return the network trained on each voxel's evidence under its own prior."""
+    def learn(
+        self, network: NeighbourNetwork, seed: int
+    ) -> tuple[NeighbourNetwork, float]:
+        """Return the network trained on each voxel's evidence under its own prior.
+
+        The second result is the share of the voxels' prior that stays scan-wide.
+        """
         network, count = copy.deepcopy(network), len(self._voxels)
         generator = torch.Generator().manual_seed(seed)
-        steps = min(_STEPS, count // _VOXELS_PER_STEP)
         pools, _ = self._pool(network, self._start())
-        for _ in range(_ROUNDS):
-            pools, levels = self._pool(network, self._next(network, pools))
+        for most, with_kernel in _LESSONS:
+            params = self._next(network, pools)
+            pools, levels = self._pool(network, params)
+            steps = min(most, count // _VOXELS_PER_STEP)
             batches = torch.randint(count, (steps, _BATCH), generator=generator)
-            self._train(network, pools, levels, batches.to(self._centre.device))
-        return network
-
-    def _train(
-        self,
-        network: NeighbourNetwork,
-        pools: Pools,
-        levels: list[Level],
-        batches: Tensor,
-    ) -> None:
-        others = in_batches(
-            lambda *own: under_scan_prior(self._prior, self._scale, *own)[0].evidence,
-            pools.voxels,
-            self._voxels.brightness,
-            values=_PREDICTION_VALUES,
-        )
-        everything = replace(pools, sums=[]), others, self._lattice.cells
-
-        def loss_at(step: int) -> Tensor:
-            batch, evidence, cells = select(everything, batches[step])
-            rings = [
-                level.ring(kernel, cells, own)
-                for level, kernel, own in zip(
-                    levels, network.kernel(), batch.guides, strict=True
-                )
-            ]
-            mixture = replace(batch, sums=list(accumulate(rings))).mixture(network)
-            mean, std, log_weights = (
-                mixture.mean,
-                mixture.std,
-                mixture.all_log_weights(),
+            others = in_batches(
+                lambda *own: (
+                    under_scan_prior(self._prior, self._scale, *own)[0].evidence
+                ),
+                pools.voxels,
+                self._voxels.brightness,
+                values=_PREDICTION_VALUES,
             )
-            # The evidence has the gradient of the expected log prior, which is cheaper.
-            with torch.no_grad():
-                own = batch.voxels.under(mean, std)
-                shares = (torch.cat([own.evidence, evidence]) + log_weights).softmax(0)
-                variance = own.covariance.diagonal().permute(2, 0, 1)
-            misfit = (
-                ((own.mean - mean) ** 2 + variance) / (2 * std**2) + std.log()
-            ).sum(0)
-            return (
-                (shares[: len(misfit)] * misfit).sum(0) - (shares * log_weights).sum(0)
-            ).mean()
-
-        minimise(list(network.parameters()), loss_at, len(batches), progress=False)
+            batches = batches.to(others.device)
+            if with_kernel:
+                train_with_kernel(
+                    network, pools, others, batches, levels, self._lattice
+                )
+            else:
+                train_layers(network, pools, others, batches)
+        local = network(*pools.fits()).log_weights[:-1].exp().sum(0)
+        trust = self._trust(params, pools.guides[0], network.kernel()[0])
+        return network, 1 - (trust * local).mean().item()
 
     def estimate(
         self,
@@ -158,15 +137,13 @@ class Neighbourhood:
 
         ``tissue`` marks what is not air, and ``advance`` is told each share done.
         """
-        params = self._start()
-        for _ in range(_ROUNDS - 1):
-            params = self._next(network, self._pool(network, params)[0])
-            advance(0.4 / (_ROUNDS - 1))
+        params = self._next(network, self._pool(network, self._start())[0])
+        advance(0.35)
         prior, guess, amplitude = self._local_prior(network, params)
         advance(0.2)
         proposals = [guess.widened(1.15), *self._proposals]
         mean, std = posterior(self._equation, self._voxels, prior, proposals, tissue)
-        advance(0.25)
+        advance(0.3)
         given = mean, std, amplitude, prior.trust
         params = give_back(
             self._scale, self._voxels, *given, self._lattice, network.kernel()

@@ -68,13 +68,11 @@ class Pools(PerVoxel):
     sums: list[Tensor]
     guides: list[Tensor]
 
-    def mixture(self, network: NeighbourNetwork) -> Mixture:
-        """Return the prior that the sums give."""
+    def fits(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what a ``NeighbourNetwork`` sees: the fits, errors and counts."""
         sums = torch.stack(self.sums, dim=1)
         fits, variances = solve(sums, self.centre[..., None])
-        return network(
-            fits.transpose(0, 1), variances.sqrt().transpose(0, 1), sums[-1].detach()
-        )
+        return fits.transpose(0, 1), variances.sqrt().transpose(0, 1), sums[-1].detach()
 
 
 def pool(
@@ -123,7 +121,7 @@ def predict(
     network: NeighbourNetwork, pools: Pools, others: Posteriors
 ) -> tuple[Mixture, Posteriors]:
     """Return the prior and the linearised posterior, given those under the others."""
-    mixture = pools.mixture(network)
+    mixture = network(*pools.fits())
     own = pools.voxels.under(mixture.mean, mixture.std)
     return mixture, own.and_also(others).mixed(mixture.all_log_weights())
 

@@ -114,7 +114,7 @@ def _sample(
 ) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor, Tensor]]:
     size, device = len(equation.centre), voxels.signals.device
     points = [_points(count * max(size, 4), size, device) for count in counts]
-    proposals = list(zip(gaussians, points, strict=False))
+    proposals = list(zip(gaussians, points, strict=True))
     values = draw_values(voxels, sum(len(normal) for _, normal in proposals))
     return in_batches(
         sampled_moments, equation, voxels, prior, proposals, values=values
@@ -144,7 +144,8 @@ def posterior(
     unguided : bool
         Whether they all do, as the first proposal was made for another prior.
     """
-    mean, std, guides = _sample(equation, voxels, prior, proposals, _FIRST_DRAWS)
+    counts = _FIRST_DRAWS[: len(proposals)]
+    mean, std, guides = _sample(equation, voxels, prior, proposals, counts)
     few = guides[-1] > 1 / _ENOUGH_DRAWS
     index = ((few | unguided) & careful).nonzero()[:, 0]
     if len(index):

@@ -14,6 +14,7 @@ from dipy_nlc.estimators.voxels import Voxels
 LEAST_VOXELS_FOR_PRIOR = 500
 _PLACEMENT_VOXELS = 10_000
 _AUTOENCODER, _VARIATIONAL = (1200, 512), (600, 256)  # steps, and voxels in each
+_BRIEF_STEPS = 60
 _NOISE_POOL = 30_011  # a prime, so that a voxel meets new draws at each visit
 _DRAWS = 8
 
@@ -45,9 +46,17 @@ def training_loss(
 
 
 def train(
-    estimator: Estimator, voxels: Voxels, seed: int, *, progress: bool
+    estimator: Estimator,
+    voxels: Voxels,
+    seed: int,
+    *,
+    progress: bool,
+    brief: bool = False,
 ) -> tuple[Estimator, Tensor]:
-    """Return the estimator with trained parts, and each step's loss per sample."""
+    """Return the estimator with trained parts, and each step's loss per sample.
+
+    ``brief`` stops once the network can guide the draws, before the prior has settled.
+    """
     network, device = copy.deepcopy(estimator.network), estimator.device
     assert network is not None
     prior = estimator.prior and placed_prior(estimator, voxels)
@@ -72,6 +81,6 @@ def train(
         return (loss * emphasis[batch]).mean()
 
     parameters = [*network.parameters(), *(prior.parameters() if prior else ())]
-    steps = min(steps, 100 + count // 4)
+    steps = _BRIEF_STEPS if brief else min(steps, 100 + count // 4)
     history = minimise(parameters, loss_at, steps, progress=progress)
     return estimator, history / len(voxels.signals)

@@ -79,9 +79,10 @@ class Voxels(PerVoxel):
 
     def to(self, device: torch.device) -> "Voxels":
         """Return the same voxels on ``device``."""
-        return Voxels(
-            *(part if part is None else part.to(device) for part in vars(self).values())
-        )
+        tensors = (self.signals, self.sigma, self.brightness, self.weights)
+        signals, sigma, brightness, weights = (x.to(device) for x in tensors)
+        bessel = self.bessel and self.bessel.to(device)
+        return Voxels(signals, sigma, brightness, bessel, weights)
 
     @property
     def n_coils(self) -> Tensor:

@@ -68,11 +68,11 @@ class ScalarEquation(SignalEquation):
         # A compartment shows only at b-values by which it has not all decayed.
         bvals = np.asarray(bvals, float)
         weighted = bvals[~Acquisition(bvals).unweighted]
-        self.unsampled = [
-            p.name
+        self.unsampled = {
+            p.name: p
             for p in self.fitted
             if p.fraction and not (weighted * p.bounds[0] < 1).any()
-        ]
+        }
         shares = np.array([self._typical_share(p) for p in self.fitted])
         self._keep(
             bvals=column(bvals),

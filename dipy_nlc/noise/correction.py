@@ -1,6 +1,8 @@
 """Removing the noise floor from a series, for tools that assume Gaussian noise."""
 
 import warnings
+from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -37,14 +39,30 @@ def _denoise(data: NDArray[Any], mask: Mask, noise: NoiseEstimate) -> NDArray[An
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # 0 / 0
         for starts in np.ndindex(*steps):
             lattice = tuple(map(slice, starts, mask.shape, steps))
-            denoised[lattice] = scale * mppca(
-                data[lattice] / scale,
-                mask=mask[lattice],
-                patch_radius=radius,
-                suppress_warning=True,
+            denoised[lattice] = scale * _mppca(
+                data[lattice] / scale, mask[lattice], radius
             )
     # No patch reaches a lone voxel of the mask at the image's border.
     return np.where(mask[..., None] & np.isfinite(denoised), denoised, data)
+
+
+def _mppca(data: NDArray[Any], mask: Mask, radius: NDArray[Any]) -> NDArray[Any]:
+    """Return the mean of MP-PCA over patches, which lie further apart as they grow.
+
+    A patch costs the cube of the volumes, and large ones overlap more than enough.
+    """
+    denoise = partial(mppca, patch_radius=radius, suppress_warning=True)
+    strides, sides = np.maximum(radius - 1, 1), 2 * radius + 1
+    if (strides == 1).all():
+        return denoise(data, mask=mask)
+    lasts = zip(mask.shape - sides, strides, strict=True)
+    total, count = np.zeros_like(data), np.zeros_like(data[..., :1])
+    for corner in product(*([*range(0, last, stride), last] for last, stride in lasts)):
+        patch = tuple(map(slice, corner, corner + sides))
+        if mask[patch].any():
+            total[patch] += denoise(data[patch])
+            count[patch] += 1
+    return total / count
 
 
 def correct_noise_floor(

@@ -12,6 +12,7 @@ from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.arrays import Floats, Mask, usable
 
 _MOST_SAMPLES = 2_500_000
+_LEVEL_SAMPLES = 500_000
 _MOST_VOXELS = 2**17
 _LIST_SLICE = (100, 10)  # a list taken from an image keeps its air in long runs
 _BLANK_RUN = 13  # voxels
@@ -103,7 +104,9 @@ class Slices:
 
     @cached_property
     def _least_values(self) -> Floats:
-        return np.unique(self.values[self.values > 0])[:1000]
+        rows = self.values.reshape(-1, self.values.shape[-1])
+        rows = rows[:: 1 + rows.size // _LEVEL_SAMPLES]
+        return np.unique(rows[rows > 0])[:1000]
 
     @cached_property
     def grey_level(self) -> float:
@@ -120,11 +123,15 @@ class Slices:
     @cached_property
     def zero_level(self) -> float:
         """About the mean of what a zero stands for; 0 if there are no zeros."""
-        return 0.8 * self.threshold * bool((self.values[self.valid] == 0).any())
+        return (
+            0.8 * self.threshold * bool(((self.values == 0).any(-1) & self.valid).any())
+        )
 
     @cached_property
     def filled(self) -> Floats:
         """The values, with each zero at its level."""
+        if not self.zero_level:
+            return self.values
         zero = (self.values == 0) & self.valid[..., None]
         return self.values + zero * self.zero_level
 

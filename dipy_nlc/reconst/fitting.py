@@ -13,9 +13,10 @@ from tqdm.auto import tqdm
 
 from dipy_nlc.estimators.adaptation import adapt
 from dipy_nlc.estimators.estimator import Estimator
+from dipy_nlc.estimators.local_prior import NeighbourNetwork
 from dipy_nlc.estimators.scatter import Weighed
 from dipy_nlc.estimators.storage import Trained
-from dipy_nlc.estimators.training import train
+from dipy_nlc.estimators.training import LEAST_VOXELS_FOR_PRIOR, train
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.models.directions import DirectionalEquation, with_directions
 from dipy_nlc.models.equation import SignalEquation
@@ -41,6 +42,7 @@ _PROGRESS: dict[str, Any] = {
     "leave": False,
     "delay": 1,
 }
+_LITTLE_SAY = 0.05
 _UNKNOWN_SIGMA = (
     "Sigma is unknown, so the fit is plain least squares: the noise floor stays in, "
     "and there is no uncertainty (std is NaN). Give sigma, a noise_scan or a "
@@ -112,40 +114,59 @@ class Fitting:
             equation.gains(equation.constrain(sample.fit.mean))
         )
 
-    def _taught(self, trained: Trained | None) -> tuple[Estimator, torch.Tensor]:
+    def _taught(
+        self, trained: Trained | None, sample: Weighed | None, *, brief: bool
+    ) -> tuple[Estimator, torch.Tensor]:
         """Return the estimator trained and fitted to the scan, and its losses."""
         model, parts = self._model, self._isotropic
         history = torch.empty(0, dtype=torch.float32)
         if parts.network is None:
             return self._estimator, history
-        adapts = parts.prior is not None and not self._is_raw
-        sample = self.sample(run.TRAINING_VOXELS) if adapts or not trained else None
         if trained:
             trained.fill(parts)
             history = trained.history
         elif sample:
             voxels = self.without_directions(sample)
-            parts, history = train(parts, voxels, model.seed, progress=model.progress)
+            parts, history = train(
+                parts, voxels, model.seed, progress=model.progress, brief=brief
+            )
         if self._is_raw:
             return replace(parts, solver=parts.raw_output), history
         prior = parts.prior and parts.prior.extended(self._estimator.equation)
         estimator = replace(self._estimator, network=parts.network, prior=prior)
-        return adapt(estimator, sample) if sample and adapts else estimator, history
+        return adapt(estimator, sample) if sample and prior else estimator, history
+
+    def _learn(
+        self, trained: Trained | None, voxel_size: Sequence[float]
+    ) -> tuple[Estimator, torch.Tensor, NeighbourNetwork | None]:
+        """Return ``_taught``, and the neighbours' network if the scan can have one."""
+        model, reader, parts = self._model, self._reader, self._isotropic
+        adapts = parts.prior is not None and not self._is_raw
+        learns = adapts or (parts.network is not None and not trained)
+        sample = self.sample(run.TRAINING_VOXELS) if learns else None
+        spatial = (
+            adapts and model.neighbours and reader.is_image and not model.directional
+        )
+        if not (spatial and sample and len(sample) >= LEAST_VOXELS_FOR_PRIOR):
+            return *self._taught(trained, sample, brief=False), None
+        # The maps have converged long before a scan-wide prior that has little say.
+        estimator, history = self._taught(trained, sample, brief=True)
+        network, say = run.learn_neighbours(reader, estimator, voxel_size, model.seed)
+        if say > _LITTLE_SAY and not trained:
+            estimator, history = self._taught(None, sample, brief=False)
+        return estimator, history, network
 
     def voxels(self, trained: Trained | None, voxel_size: Sequence[float]) -> NLCFit:
         """Fit every voxel of the mask."""
         model, reader = self._model, self._reader
-        estimator, history = self._taught(trained)
+        estimator, history, network = self._learn(trained, voxel_size)
         maps = Maps.blank(reader.mask, estimator.equation, model.signal_model)
-        learned = estimator.prior is not None and bool(estimator.prior.learned)
-        neighbours = learned and reader.is_image and model.neighbours
-        neighbours = bool(neighbours and not (self._is_raw or model.directional))
         total = int(np.count_nonzero(reader.mask))
         hidden = None if model.progress else True  # None shows it on a terminal only
         with tqdm(total=total, disable=hidden, **_PROGRESS) as bar:
             given = reader, estimator, maps, lambda count: bar.update(int(count))
-            if neighbours:
-                results = run.with_neighbours(*given, voxel_size, model.seed)
+            if network:
+                results = run.with_neighbours(*given, network)
             else:
                 results = run.voxel_by_voxel(*given)
             for index, unit, estimate in results:
@@ -154,7 +175,7 @@ class Fitting:
                     index, unit, estimate, at_floor, model.signal_model, reader.volumes
                 )
         fit = self._fit(
-            estimator, maps, reader.noise, history.cpu().numpy(), neighbours
+            estimator, maps, reader.noise, history.cpu().numpy(), network is not None
         )
         if np.isfinite(maps.residual[maps.mask]).any():
             sample = sample_voxels(fit, reader.data, Status.AT_FLOOR | Status.OUTLIER)

@@ -231,4 +231,4 @@ class VoxelReader:
 
 
 def _floats(array: Any, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.require(array, np.float32, "CW")).to(device)
+    return torch.from_numpy(np.require(array, np.float32, ["C", "W"])).to(device)

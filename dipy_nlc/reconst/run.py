@@ -31,7 +31,7 @@ Advance = Callable[[float], object]  # is told of the voxels that have been done
 def with_robust_weights(reader: VoxelReader, estimator: Estimator) -> Estimator:
     """Return the estimator with the scatter that this scan shows."""
     batch = reader.read(reader.tissue_sample(_SCATTER_VOXELS), estimator.device)
-    scatter = batch and Scatter.learn(estimator.equation, batch.voxels)
+    scatter = Scatter.learn(estimator.equation, batch.voxels) if batch else None
     return replace(estimator, scatter=scatter)
 
 
@@ -71,24 +71,40 @@ def voxel_by_voxel(
         advance(len(index[0]))
 
 
+def _pixel(reader: VoxelReader) -> tuple[int, ...]:
+    return (*acquired_pixel(reader.noise.correlation), 1)
+
+
+def _neighbourhood(
+    reader: VoxelReader, estimator: Estimator, weighed: Weighed, index: Index
+) -> Neighbourhood:
+    arrays = np.stack([*index, 0 * index[0]][:3]), reader.body[index]
+    places, sources = (torch.from_numpy(x).to(estimator.device) for x in arrays)
+    return Neighbourhood(estimator, weighed, Lattice(places, sources, _pixel(reader)))
+
+
+def learn_neighbours(
+    reader: VoxelReader, estimator: Estimator, voxel_size: Sequence[float], seed: int
+) -> tuple[NeighbourNetwork, float]:
+    """Return ``Neighbourhood.learn`` of a bounded sample of the body."""
+    spacing = np.multiply(voxel_size, _pixel(reader)).tolist()
+    network = NeighbourNetwork(len(estimator.equation.centre) - 1, spacing, seed)
+    network = network.to(estimator.device)
+    boxes = sample_boxes(reader.body, _pixel(reader), TRAINING_VOXELS)
+    if not (found := weigh(reader, estimator, np.nonzero(boxes))):
+        return network, 1.0
+    return _neighbourhood(reader, estimator, *found[:2]).learn(network, seed)
+
+
 def with_neighbours(
     reader: VoxelReader,
     estimator: Estimator,
     maps: Maps,
     advance: Advance,
-    voxel_size: Sequence[float],
-    seed: int,
+    network: NeighbourNetwork,
 ) -> Results:
     """Yield the same as ``voxel_by_voxel``, under the prior that neighbours give."""
-    device, size = estimator.device, len(estimator.equation.centre) - 1
-    pixel = (*acquired_pixel(reader.noise.correlation), 1)
-
-    def neighbourhood(weighed: Weighed, index: Index) -> Neighbourhood:
-        places = np.stack([*index, 0 * index[0]][:3])
-        where, sources = (
-            torch.from_numpy(x).to(device) for x in (places, reader.body[index])
-        )
-        return Neighbourhood(estimator, weighed, Lattice(where, sources, pixel))
+    device = estimator.device
 
     def fit_tile(core: Box, padded: Box) -> Results:
         local = np.nonzero(reader.mask[padded] | reader.body[padded])
@@ -105,16 +121,11 @@ def with_neighbours(
             tissue, wanted = (
                 torch.from_numpy(x).to(device) for x in (reader.tissue[index], kept)
             )
-            estimate = neighbourhood(weighed, index).estimate(
+            estimate = _neighbourhood(reader, estimator, weighed, index).estimate(
                 network, tissue, wanted, lambda share: advance(share * len(kept))
             )
             yield tuple(axis[kept] for axis in index), unit[kept], estimate
 
-    spacing = np.multiply(voxel_size, pixel).tolist()
-    network = NeighbourNetwork(size, spacing, seed).to(device)
-    boxes = sample_boxes(reader.body, pixel, TRAINING_VOXELS)
-    if found := weigh(reader, estimator, np.nonzero(boxes)):
-        network = neighbourhood(*found[:2]).learn(network, seed)
-    halo, most = [REACH * x for x in pixel], _portion_voxels(reader, estimator)
+    halo, most = [REACH * x for x in _pixel(reader)], _portion_voxels(reader, estimator)
     for tile in tiles(reader.mask, reader.body, halo, most):
         yield from fit_tile(*tile)
