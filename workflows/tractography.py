@@ -35,7 +35,8 @@ from numpy.typing import NDArray
 
 from dipy_nlc import correct_noise_floor, estimate_noise
 from dipy_nlc.io.gradients import read_bvals, read_bvecs
-from dipy_nlc.io.images import load_mask, load_series
+from dipy_nlc.io.images import load_series
+from dipy_nlc.io.regions import load_mask
 from dipy_nlc.simulation import Phantom, crossing_fibres
 
 RESPONSE_VOXELS = 300

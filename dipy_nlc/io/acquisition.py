@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from dipy_nlc.io.gradients import read_bvals, read_bvecs
 from dipy_nlc.io.images import count_volumes
+from dipy_nlc.io.parts import LOW_B
 from dipy_nlc.io.paths import naming
 from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.gradients import check_bvals, trace_gradient_table
 
-_LOW_B = 50  # s/mm²; up to here, scanners often write no direction
 _EQUAL_WITHIN = 1.03  # more than rounding to two decimals leaves
 
 
@@ -68,7 +68,7 @@ def _within(bvals: NDArray[np.float64], low: float, high: float) -> NDArray[np.b
 
 def _check_vectors(acquisition: Acquisition, vector_length: str | None) -> None:
     lengths = np.linalg.norm(np.asarray(acquisition.bvecs), axis=1)
-    weighted = ~acquisition.unweighted & (acquisition.bvals > _LOW_B)
+    weighted = ~acquisition.unweighted & (acquisition.bvals > LOW_B)
     # Converters give a derived image no vector, or an impossible one.
     undirected = weighted & (
         (lengths == 0) | (lengths > (10 if vector_length else 1.5))

@@ -3,20 +3,20 @@
 import math
 import re
 import zlib
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import nibabel as nib
 import numpy as np
 import psutil
-from nibabel.affines import apply_affine, voxel_sizes
 from nibabel.filebasedimages import ImageFileError
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import array_from_file
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from dipy_nlc.io.formats import conversion_advice
+from dipy_nlc.io.grids import Grid
 from dipy_nlc.io.paths import PathLike, existing_file
 from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.scan import Scan
@@ -26,7 +26,6 @@ MAX_VALUES = 4_000_000_000
 
 _READ_ERRORS = (ImageFileError, HeaderDataError, EOFError, OSError, zlib.error)
 _BEST_GZIP_RATIO = 1032
-_GRID_TOLERANCE = 0.1  # of a voxel; tools round the affine differently
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d"),
     *("qoffset_x", "qoffset_y", "qoffset_z"),
@@ -67,7 +66,7 @@ def count_volumes(path: PathLike) -> int:
     if len(shape) != 4:
         raise ValueError(
             f"{path}: a 3-D image of {_spell(shape)} voxels, but a 4-D series with "
-            "one volume per b-value is needed."
+            "one volume per b-value is needed. Give the others with --join."
         )
     return shape[3]
 
@@ -78,56 +77,46 @@ def load_series(path: PathLike) -> Scan:
     return load_image(path)
 
 
-def load_map(path: PathLike, like: Scan) -> NDArray[np.float32]:
-    """Read one volume, shape (x, y, z), that must lie on the grid of `like`."""
+def read_grid(path: PathLike) -> tuple[Grid, int]:
+    """Return an image's grid and its number of volumes, from its header alone."""
+    _, nifti, shape = _open(path)
+    return Grid(shape[:3], nifti.header.get_best_affine()), math.prod(shape[3:])
+
+
+def grid_of(image: Scan) -> Grid:
+    """Return the grid of an image in memory."""
+    return Grid(image.data.shape[:3], image.affine)
+
+
+def load_volume(path: PathLike) -> Scan:
+    """Read an image of one volume, shape (x, y, z)."""
     image = load_image(path)
-    check_same_grid(image, like)
     if image.data.ndim != 3:
         raise ValueError(f"{path}: has {image.data.shape[3]} volumes; one is needed.")
+    return image
+
+
+def load_map(path: PathLike, like: Scan) -> NDArray[np.float32]:
+    """Read one volume, shape (x, y, z), that must lie on the grid of `like`."""
+    image = load_volume(path)
+    check_same_grid(image, like)
     return image.data
-
-
-def load_mask(path: PathLike, like: Scan) -> NDArray[np.bool_]:
-    """Read a mask on the grid of `like`: values above 0 are inside, NaN is not."""
-    mask = load_map(path, like) > 0
-    if not mask.any():
-        raise ValueError(f"{path}: the mask is empty; no voxel is above 0.")
-    return mask
-
-
-def load_labels(path: PathLike, like: Scan) -> NDArray[np.int32]:
-    """Read numbered regions on the grid of `like`; 0 and NaN are no region."""
-    values = np.nan_to_num(load_map(path, like), nan=0, posinf=-1, neginf=-1)
-    labels = np.rint(values)
-    # Some tools store labels with a scale slope, which leaves them nearly whole.
-    tolerance = 0.01 if labels.any() else 0
-    whole = np.abs(values - labels).max() <= tolerance
-    if not whole or labels.min() < 0 or labels.max() > 2**24:
-        raise ValueError(
-            f"{path}: labels must be whole numbers from 0 to {2**24}; resample them "
-            "with nearest-neighbour interpolation."
-        )
-    if not labels.any():
-        raise ValueError(f"{path}: the label image is empty; no voxel is above 0.")
-    return labels.astype(np.int32)
 
 
 def check_same_grid(image: Scan, like: Scan) -> None:
     """Raise ValueError unless two images have the same voxels at the same places."""
-    shape, wanted = image.data.shape[:3], like.data.shape[:3]
-    if shape != wanted:
+    grid, wanted = grid_of(image), grid_of(like)
+    if grid.shape != wanted.shape:
         raise ValueError(
-            f"{image.path}: on another grid than {like.path}, with {_spell(shape)} "
-            f"voxels for {_spell(wanted)}; resample it to that grid."
+            f"{image.path}: on another grid than {like.path}, with "
+            f"{_spell(grid.shape)} voxels for {_spell(wanted.shape)}; resample it to "
+            "that grid."
         )
-    corners = list(product(*((0, max(size - 1, 1)) for size in shape)))
-    shifts = apply_affine(image.affine, corners) - apply_affine(like.affine, corners)
-    shift = np.linalg.norm(shifts, axis=1).max()
-    if shift > _GRID_TOLERANCE * voxel_sizes(like.affine).min():
+    if not grid.matches(wanted):
         raise ValueError(
             f"{image.path}: on another grid than {like.path}, as their affines differ "
-            f"by up to {shift:.3g} mm. Resample it; copying the scan's affine would "
-            "move or mirror it."
+            f"by up to {grid.shift_from(wanted):.3g} mm. Resample it; copying the "
+            "scan's affine would move or mirror it."
         )
 
 
@@ -174,6 +163,8 @@ def save_image(
 
 def _open(path: PathLike) -> tuple[Path, Any, tuple[int, ...]]:
     path = existing_file(path)
+    if advice := conversion_advice(path):
+        raise ValueError(f"{path}: not a readable NIfTI image. {advice}.")
     try:
         nifti = nib.load(path)
         if not isinstance(nifti, nib.Nifti1Pair):

@@ -14,7 +14,7 @@ from dipy_nlc.io.sidecars import read_sidecar
 
 SUPERSEDED = "superseded"
 _PARTIAL = ".partial-"
-_LOCK = ".dipy_nlc.lock"
+_LOCK = "dipy_nlc.lock"
 
 
 def check_outputs(
@@ -69,16 +69,20 @@ def check_outputs(
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other runs out of an output folder, and leave no trace of having done so."""
+def locked(folder: Path, share: str = "", *, wait: bool = False) -> Iterator[None]:
+    """Keep other runs out of an output folder, and leave no trace of having done so.
+
+    Runs that write different files in one folder each name their ``share``.
+    """
     _check_writable(folder)
     real = folder.resolve()
     made = [path for path in (real, *real.parents) if not path.exists()]
     real.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(real / _LOCK)
+    file = real / f".{share}{_LOCK}"
+    lock = FileLock(file)
     try:
         with suppress(NotImplementedError):  # some cluster file systems have no locks
-            lock.acquire(timeout=0)
+            lock.acquire(timeout=-1 if wait else 0)
     except Timeout:
         raise ValueError(
             f"{folder}: another run is writing here. Wait for it, or choose another "
@@ -88,7 +92,7 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):  # Windows removes it on release instead
-            (real / _LOCK).unlink()
+            file.unlink()
         lock.release()
         for path in made:
             with suppress(OSError):  # unless it is empty
@@ -153,16 +157,20 @@ def relative_name(path: Path, folder: Path) -> str:
         return path.absolute().as_posix()
 
 
-def set_aside(paths: Iterable[Path], folder: Path) -> list[Path]:
+def set_aside(
+    paths: Iterable[Path], folder: Path, *, hidden: bool = False
+) -> list[Path]:
     """Move an earlier run's files out of `folder`, lest they pass for new ones.
 
     They go to a new subfolder: "superseded", then "superseded-2" and so on. Files
-    outside `folder` are left alone.
+    outside `folder` are left alone. A ``hidden`` subfolder starts with a dot, which
+    keeps it out of a BIDS index.
     """
-    aside, number = folder / SUPERSEDED, 1
+    name = "." * hidden + SUPERSEDED
+    aside, number = folder / name, 1
     while aside.exists():
         number += 1
-        aside = folder / f"{SUPERSEDED}-{number}"
+        aside = folder / f"{name}-{number}"
     moved = []
     for path in paths:
         if path.is_file() and path.parent.resolve().is_relative_to(folder.resolve()):
@@ -172,7 +180,9 @@ def set_aside(paths: Iterable[Path], folder: Path) -> list[Path]:
     return moved
 
 
-def retire_outputs(sidecar: Path, *, keep: Collection[Path] = ()) -> list[str]:
+def retire_outputs(
+    sidecar: Path, *, keep: Collection[Path] = (), hidden: bool = False
+) -> list[str]:
     """Set aside what an earlier run's sidecar lists, and return a note if any was."""
     try:
         outputs = read_sidecar(sidecar)["outputs"]
@@ -183,7 +193,7 @@ def retire_outputs(sidecar: Path, *, keep: Collection[Path] = ()) -> list[str]:
         return []
     kept = {path.resolve() for path in keep}
     stale = [path for path in earlier if path.resolve() not in kept]
-    if moved := set_aside(stale, sidecar.parent):
+    if moved := set_aside(stale, sidecar.parent, hidden=hidden):
         return [f"An earlier run's other files were moved to {moved[0].parent}."]
     return []
 

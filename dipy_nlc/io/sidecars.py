@@ -39,21 +39,32 @@ def write_sidecar(path: PathLike, content: Mapping[str, Any]) -> None:
     """Write `content` as strict JSON, with the format and package versions."""
     record = {
         "format_version": FORMAT_VERSION,
-        **plain(content),
+        **content,
         "versions": package_versions(),
     }
-    Path(path).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    write_json(path, record)
 
 
-def read_sidecar(path: PathLike) -> dict[str, Any]:
-    """Read a sidecar, or raise ValueError if it is damaged or of another version."""
+def write_json(path: PathLike, content: Mapping[str, Any]) -> None:
+    """Write `content` as strict JSON."""
+    Path(path).write_text(json.dumps(plain(content), indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: PathLike) -> Any:
+    """Read a JSON file, or raise ValueError if it is damaged."""
     file = existing_file(path)
     if file.stat().st_size > MAX_SIDECAR_BYTES:
         raise ValueError(f"{path}: over 10 MB, too large for a sidecar.")
     try:
-        record = json.loads(file.read_text(encoding="utf-8-sig"))
+        text = file.read_text(encoding="utf-8-sig", errors="replace")
+        return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: not a readable JSON file ({error}).") from error
+
+
+def read_sidecar(path: PathLike) -> dict[str, Any]:
+    """Read a sidecar, or raise ValueError if it is damaged or of another version."""
+    record = read_json(path)
     found = record.get("format_version") if isinstance(record, dict) else None
     if found != FORMAT_VERSION:
         raise ValueError(

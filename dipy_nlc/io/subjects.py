@@ -3,12 +3,15 @@
 import glob
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from dipy_nlc.io.formats import is_image_name
 from dipy_nlc.io.images import is_nifti_name
 from dipy_nlc.io.paths import PathLike
+from dipy_nlc.io.regions import LABELS
 
 _EXTENSION = re.compile(r"\.(nii\.gz|[a-z]+)$", re.IGNORECASE)
 _WORD = re.compile(r"[^/_. ]+")
@@ -28,13 +31,22 @@ class Subject:
     files : dict of str to Path
         Its files by role; the scan itself is "dwi".
     problem : str or None
-        Why it cannot be processed, if a file could not be paired with it.
+        Why it cannot be processed, as when a file could not be paired with it.
+    prefix : str
+        What the names of its outputs begin with.
+    about : dict
+        What its sidecar says of the scan, beyond the files.
+    label_names : dict of int to str
+        Its own names for labels, which those of the command override.
     """
 
     name: str
     folder: Path
     files: dict[str, Path] = field(default_factory=dict)
     problem: str | None = None
+    prefix: str = ""
+    about: dict[str, Any] = field(default_factory=dict)
+    label_names: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,55 +67,122 @@ def is_pattern(path: PathLike) -> bool:
     return "[" in str(path) and any(glob.iglob(str(path)))  # noqa: PTH207
 
 
+def find_scans(dwi: PathLike) -> list[Path]:
+    """Return the files or DICOM folders that a path or pattern names."""
+    return [match.path for match in _matches(dwi, folders=True)]
+
+
 def find_subjects(
-    dwi: PathLike, others: Mapping[str, PathLike | None]
+    dwi: PathLike,
+    others: Mapping[str, PathLike | None],
+    labels: Sequence[PathLike] = (),
 ) -> list[Subject]:
     """Expand wildcards, and pair files by folder and name, never by sort order.
 
     Parameters
     ----------
     dwi : str or Path
-        One scan, or a pattern for many.
+        One scan or DICOM folder, or a pattern for many.
     others : mapping of str to str, Path or None
         Further files by role. A plain path serves every scan.
+    labels : sequence of str or Path, optional
+        The files of regions, of which a scan may have many.
 
     Returns
     -------
     list of Subject
         Sorted by path.
     """
-    given = {role: path for role, path in others.items() if path is not None}
-    patterns = {role: _expand(path) for role, path in given.items() if is_pattern(path)}
-    shared = {
-        role: Path(path).expanduser()
-        for role, path in given.items()
-        if role not in patterns
-    }
-    if is_pattern(dwi):
-        scans = _expand(dwi)
-        # A pattern such as patient*.nii.gz also finds patient1_mask.nii.gz.
-        taken = {match.path for matches in patterns.values() for match in matches}
-        taken.update(shared.values())
-        scans = [scan for scan in scans if scan.path not in taken] or scans
-    else:
-        path = Path(dwi).expanduser()
-        scans = [_Match(path, (), (), Path(path.name))]
-    pairs = {role: _pair(scans, matches) for role, matches in patterns.items()}
-    subjects = []
-    for scan in scans:
-        files, problem = {"dwi": scan.path, **shared}, None
-        for role, found in pairs.items():
-            if len(found[scan]) == 1:
-                files[role] = found[scan][0].path
-            else:
-                problem = problem or _pairing_problem(scan, given[role], found[scan])
+    scans = _matches(dwi, folders=True)
+    # A pattern such as patient*.nii.gz also finds patient1_mask.nii.gz.
+    given = [path for path in (*others.values(), *labels) if path is not None]
+    taken = {match.path for path in given for match in _matches(path)}
+    subjects = {}
+    for scan in [scan for scan in scans if scan.path not in taken] or scans:
         folder = _output_folder(scan, dwi)
         name = folder.as_posix() if folder.parts else _stem(scan.path.name)
-        subjects.append(Subject(name, folder, files, problem))
-    for name, count in Counter(subject.name for subject in subjects).items():
+        subjects[scan] = Subject(name, folder, {"dwi": scan.path})
+    for name, count in Counter(subject.name for subject in subjects.values()).items():
         if count > 1:
             raise ValueError(f"{dwi}: {count} files would share the outputs of {name}.")
-    return subjects
+    return _with_files(subjects, others, labels)
+
+
+def pair_files(
+    subjects: Mapping[tuple[str, ...], Subject],
+    others: Mapping[str, PathLike | None],
+    labels: Sequence[PathLike],
+) -> list[Subject]:
+    """Add files to subjects that are known by their words, such as sub-01 and ses-2."""
+    scans = {
+        _Match(subject.files["dwi"], words, words, subject.folder): subject
+        for words, subject in subjects.items()
+    }
+    return _with_files(scans, others, labels)
+
+
+def _with_files(
+    subjects: Mapping[_Match, Subject],
+    others: Mapping[str, PathLike | None],
+    labels: Sequence[PathLike],
+) -> list[Subject]:
+    scans = list(subjects)
+    files = {scan: dict(subject.files) for scan, subject in subjects.items()}
+    problems = {scan: subject.problem for scan, subject in subjects.items()}
+    for role, pattern in others.items():
+        if pattern is None:
+            continue
+        for scan, found in _partners(scans, pattern).items():
+            if len(found) == 1:
+                files[scan][role] = found[0].path
+            else:
+                problems[scan] = problems[scan] or _pairing_problem(
+                    scan, pattern, found
+                )
+    regions = [_partners(scans, pattern, several=True) for pattern in labels]
+    drawn = {scan: [x for found in regions for x in found[scan]] for scan in scans}
+    # A lone label image numbers its regions, whereas several files name them.
+    named = any(len(own) > 1 for own in drawn.values())
+    for scan, own in drawn.items():
+        for pattern, partners in zip(labels, regions, strict=True):
+            if not partners[scan]:
+                problems[scan] = problems[scan] or _pairing_problem(scan, pattern, [])
+        names = _region_names(scan, own)
+        if len(set(names)) < len(names):
+            problems[scan] = problems[scan] or (
+                f"{scan.path}: two of its region files would give one name; rename one."
+            )
+        for name, file in zip(names, own, strict=True):
+            files[scan][f"{LABELS}:{name}" if named else LABELS] = file.path
+    return [
+        replace(subject, files=files[scan], problem=problems[scan])
+        for scan, subject in subjects.items()
+    ]
+
+
+def _partners(
+    scans: list[_Match], pattern: PathLike, *, several: bool = False
+) -> dict[_Match, list[_Match]]:
+    matches = _matches(pattern)
+    if not is_pattern(pattern) or (
+        not scans[0].captures and (several or not matches[1:])
+    ):
+        return dict.fromkeys(scans, matches)
+    return _pair(scans, matches)
+
+
+def _region_names(scan: _Match, files: Sequence[_Match]) -> list[str]:
+    """Name regions after their files, less the subject's words; twins by folder."""
+    names = []
+    for file in files:
+        stem = name = _stem(file.path.name)
+        for word in scan.words:
+            name = re.sub(rf"(?<![^_. ]){re.escape(word)}([_. ]|$)", "", name)
+        names.append(name.strip("_. ") or stem)
+    return [
+        f"{file.path.parent.name}/{name}" if names.count(name) > 1 else name
+        for name, file in zip(names, files, strict=True)
+    ]
 
 
 def _stem(name: str) -> str:
@@ -118,14 +197,21 @@ def _output_folder(scan: _Match, pattern: PathLike) -> Path:
     return scan.tail.parent
 
 
-def _expand(pattern: PathLike) -> list[_Match]:
-    text = Path(pattern).expanduser().as_posix()
+def _matches(pattern: PathLike, *, folders: bool = False) -> list[_Match]:
+    """Return the files of a path or pattern; or its ``folders``, if it has no image."""
+    path = Path(pattern).expanduser()
+    if not is_pattern(pattern):
+        return [_Match(path, (), (), Path(path.name))]
+    text = path.as_posix()
     # Brackets are more often part of a folder's name than a set of characters.
     for reading in (text.replace("[", "[[]"), text):
         found = sorted(set(map(Path, glob.iglob(reading, recursive=True))))  # noqa: PTH207
-        if files := [path for path in found if not path.is_dir()]:
+        paths = [path for path in found if not path.is_dir()]
+        if folders and not any(map(is_image_name, paths)):
+            paths = [path for path in found if path.is_dir()] or paths
+        if paths:
             expression = _as_expression(reading)
-            return [_describe(path, expression) for path in files]
+            return [_describe(path, expression) for path in paths]
     raise ValueError(f"{pattern}: no file matches this pattern.")
 
 
@@ -163,8 +249,6 @@ def _describe(path: Path, expression: re.Pattern[str]) -> _Match:
 
 def _pair(scans: list[_Match], files: list[_Match]) -> dict[_Match, list[_Match]]:
     """Return each scan's candidates, by the strictest rule that gives it any."""
-    if not scans[0].captures and len(files) == 1:
-        return {scans[0]: files}
     found: dict[_Match, list[_Match]] = {scan: [] for scan in scans}
 
     def claim(key: Callable[[_Match], object], among: list[_Match]) -> None:

@@ -4,6 +4,7 @@ import csv
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def write_table(
     """
     with Path(path).open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_MINIMAL)
-        writer.writerow(columns)
+        writer.writerow(map(_cell, columns))
         writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
 
 
@@ -46,7 +47,7 @@ def _cell(value: Any) -> str:
     if isinstance(value, float | np.floating):
         return "" if math.isnan(value) else f"{value:.7g}"
     text = str(value)
-    if isinstance(value, int | np.integer) or _PLAIN_INTEGER.fullmatch(text):
+    if isinstance(value, int | np.integer | Decimal) or _PLAIN_INTEGER.fullmatch(text):
         return text
     if _FORMULA.match(text) or _NUMBER_OR_DATE.fullmatch(text):
         text = f"'{text}"

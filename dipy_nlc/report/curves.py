@@ -1,5 +1,6 @@
 """Figures of how well a fit follows its data, and of its training."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from dipy_nlc.reconst.reader import assumed_noise
 from dipy_nlc.reconst.sample import VoxelSample
 from dipy_nlc.report.maps import display_unit
+from dipy_nlc.report.regions import shorten
 from dipy_nlc.scan.acquisition import Acquisition
 
 BLUE, ORANGE, GREY = "#0072B2", "#D55E00", "#666666"
@@ -22,7 +24,7 @@ def plot_decay(sample: VoxelSample) -> Figure:
     figure = Figure(figsize=(10.7, 3.2), layout="constrained")
     row = figure.subplots(1, len(_GROUPS))
     main = sample.fit.settings.signal_model.main
-    values, (factor, unit) = getattr(sample.fit, main.name), display_unit(main)
+    values, (factor, unit) = getattr(sample.fit, main.name), display_unit(main.unit)
     order = np.argsort(values)
     for axes, (title, (low, high)) in zip(row, _GROUPS.items(), strict=True):
         start = int(low * order.size)
@@ -35,6 +37,29 @@ def plot_decay(sample: VoxelSample) -> Figure:
         *row[0].get_legend_handles_labels(),
         loc="outside lower center",
         ncols=4,
+        frameon=False,
+    )
+    return figure
+
+
+def plot_region_decays(samples: Mapping[str, VoxelSample]) -> Figure:
+    """Draw measured and fitted decay over the floor, for each of these regions."""
+    columns = min(len(samples), 3 if len(samples) < 10 else 4)
+    rows = -(-len(samples) // columns)
+    size = min(10.7, 5.4 * columns), 0.6 + (2.6 if rows == 1 else 2.2) * rows
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.subplots(rows, columns, squeeze=False)
+    for axes, (name, sample) in zip(grid.flat, samples.items(), strict=False):
+        _draw_decay(axes, sample, np.arange(len(sample.measured)))
+        axes.set_title(shorten(name), size=10, parse_math=False)
+    for axes in grid.flat[len(samples) :]:
+        axes.remove()
+    for axes in grid[:, 0]:
+        axes.set_ylabel("mean signal")
+    figure.legend(
+        *grid[0, 0].get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=4 if columns > 1 else 2,
         frameon=False,
     )
     return figure

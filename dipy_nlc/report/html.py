@@ -1,9 +1,12 @@
 """Rendering the report templates, with all text escaped."""
 
+import io
+import warnings
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
 
 from dipy_nlc import __version__
 
@@ -22,9 +25,20 @@ def write_page(path: Path, template: str, **content: Any) -> None:
     path.write_text(page, encoding="utf-8", errors="replace")
 
 
+def as_png(figure: Figure) -> bytes:
+    """Return a figure as the bytes of a PNG file."""
+    stream = io.BytesIO()
+    with warnings.catch_warnings():
+        # A name in another script shows as boxes here, and rightly in the tables.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does")
+        figure.savefig(stream, format="png", dpi=100, facecolor="white")
+    return stream.getvalue()
+
+
 def _figure(value: float | None, style: str = ".3g", factor: float = 1) -> str:
     if value is None:
         return "unknown"
-    # Three significant digits would write 1234 with an exponent.
-    large = style == ".3g" and 999.5 <= abs(value * factor) < 1e7
+    # A few significant digits would write 1234 with an exponent.
+    large = style.endswith("g") and "e+" in format(value * factor, style)
+    large = large and abs(value * factor) < 1e7
     return format(value * factor, ".0f" if large else style)

@@ -1,40 +1,46 @@
 """A study's index page, with the suspect scans first."""
 
+import base64
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from dipy_nlc.report.html import write_page
-from dipy_nlc.report.quality import study_concerns
+from dipy_nlc.report.html import as_png, write_page
+from dipy_nlc.report.quality import describe_mixture, study_concerns
+from dipy_nlc.report.study import Thumbnail, colour_scales, plot_regions
+
+
+@dataclass(frozen=True)
+class IndexEntry:
+    """A fitted subject: its sidecar, its report's path from the index, and its maps."""
+
+    record: Mapping[str, Any]
+    report: str | None
+    thumbnails: Mapping[str, Thumbnail]
 
 
 def write_index(
-    path: Path,
-    subjects: Iterable[tuple[Path, Mapping[str, Any]]],
-    failed: Mapping[str, str],
+    path: Path, entries: Sequence[IndexEntry], failed: Mapping[str, str]
 ) -> None:
-    """Write the index.
-
-    Parameters
-    ----------
-    path : Path
-        The HTML file.
-    subjects : iterable of (Path, mapping)
-        Each fitted subject's folder, relative to the index, and its sidecar.
-    failed : mapping of str to str
-        Why each of the other subjects failed.
-    """
+    """Write the index; ``failed`` says why each of the other subjects failed."""
+    records = [entry.record for entry in entries]
+    scales = colour_scales(records, [entry.thumbnails for entry in entries])
     rows = [
         {
-            "folder": quote(os.fsencode(folder.as_posix())),
+            "report": entry.report and quote(os.fsencode(entry.report)),
+            "thumbnails": {
+                name: _embedded(thumbnail.png(scales[name].top))
+                for name, thumbnail in entry.thumbnails.items()
+            },
             **{
-                key: record[key]
+                key: entry.record[key]
                 for key in ("subject", "quality", "noise", "warnings", "verdict")
             },
         }
-        for folder, record in subjects
+        for entry in entries
     ]
     concerns = study_concerns([row["quality"] for row in rows])
     for row, own in zip(rows, concerns, strict=True):
@@ -53,7 +59,14 @@ def write_index(
         path,
         "index.html",
         rows=rows,
+        mixture=describe_mixture(records),
+        scales={name: (x, _embedded(x.png())) for name, x in scales.items()},
+        plots={name: _embedded(as_png(x)) for name, x in plot_regions(records)},
         failed=sorted(failed.items()),
         suspects=sum(bool(row["concerns"]) for row in rows),
         shared=[text for text in first["warnings"] if text not in first["concerns"]],
     )
+
+
+def _embedded(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"

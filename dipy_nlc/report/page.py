@@ -1,26 +1,33 @@
 """One subject's report: a single HTML file that needs no network."""
 
 import base64
-import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from dipy_nlc.reconst.sample import VoxelSample
-from dipy_nlc.report.curves import plot_decay, plot_residuals, plot_training
-from dipy_nlc.report.html import write_page
-from dipy_nlc.report.maps import Panel, display_unit, draw_panels, plot_fit
+from dipy_nlc.reconst.sample import VoxelSample, sample_voxels
+from dipy_nlc.reconst.status import Status
+from dipy_nlc.report.curves import (
+    plot_decay,
+    plot_region_decays,
+    plot_residuals,
+    plot_training,
+)
+from dipy_nlc.report.html import as_png, write_page
+from dipy_nlc.report.maps import Panel, display_unit, draw_panels, fit_panels
 from dipy_nlc.report.methods import describe_methods
 from dipy_nlc.report.noise import plot_noise
 from dipy_nlc.report.quality import own_concerns
+from dipy_nlc.report.regions import Outlines, slices_through
 from dipy_nlc.report.slices import choose_slices
-from dipy_nlc.scan.scan import Scan
+from dipy_nlc.scan.scan import Regions, Scan
 
 _SLICES = 3
-_DPI = 100
+_MOST_DECAYS = 24
 
 
 def write_report(
@@ -29,7 +36,10 @@ def write_report(
     fit: Any,
     scan: Scan,
     sample: VoxelSample,
+    regions: Regions,
     record: Mapping[str, Any],
+    *,
+    title: str,
 ) -> None:
     """Write a fit's report, and the picture of its maps.
 
@@ -43,23 +53,39 @@ def write_report(
         What it was fitted to.
     sample : VoxelSample
         From `sample_voxels`.
+    regions : dict
+        Each region's voxels by its name; it may be empty.
     record : mapping
         The content of the fit's sidecar.
+    title : str
+        Whose scan it is.
     """
     model, affine = fit.settings.signal_model, scan.affine
-    slices = choose_slices(fit.mask, _SLICES)
-    picture.write_bytes(_png(plot_fit(fit, affine=affine)))
+    outlines = Outlines(regions, fit.mask.shape) if regions else None
+    middle, slices = (
+        slices_through(regions, count) if regions else choose_slices(fit.mask, count)
+        for count in (1, _SLICES + bool(regions))
+    )
+    panels = fit_panels(fit)
+
+    def draw(shown: list[Panel], rows: list[int]) -> Figure:
+        return draw_panels(shown, fit.mask, rows, affine, outlines)
+
+    picture.write_bytes(as_png(draw(panels, middle)))
     residual = Panel("Residual", fit.residual, "image units", "magma")
+    samples = _sample_regions(fit, scan, regions)
     figures = {
-        "maps": plot_fit(fit, slices=slices, affine=affine) if slices[1:] else None,
-        "std": plot_fit(fit, std=True, affine=affine),
-        "residual": draw_panels([residual], fit.mask, None, affine),
+        "maps": draw(panels, slices) if slices != middle else None,
+        "whole": outlines and outlines.plot_whole(scan, slices),
+        "regions": plot_region_decays(samples) if samples else None,
+        "std": draw(fit_panels(fit, std=True), middle),
+        "residual": draw_panels([residual], fit.mask, middle, affine),
         "noise": plot_noise(fit, scan.data, affine),
         "decay": plot_decay(sample),
         "residuals": plot_residuals(sample),
         "training": plot_training(fit.history) if len(fit.history) else None,
     }
-    images = {name: _png(figure) for name, figure in figures.items() if figure}
+    images = {name: as_png(figure) for name, figure in figures.items() if figure}
     images.setdefault("maps", picture.read_bytes())
     methods, references = describe_methods(model, record)
     concerns = [*record["warnings"], *own_concerns(record["quality"])]
@@ -67,7 +93,10 @@ def write_report(
     write_page(
         path,
         "report.html",
+        title=title,
         record=record,
+        regions=_by_region(record.get("regions", [])),
+        undrawn=max(len(regions) - _MOST_DECAYS, 0),
         concerns=[x for x in concerns if x != record["verdict"]["message"]],
         images={name: base64.b64encode(png).decode() for name, png in images.items()},
         flags={
@@ -75,13 +104,22 @@ def write_report(
             for name, bit in fit.status_bits.items()
             if np.any(status & bit)
         },
-        display={name: (p.label, *display_unit(p)) for name, p in model.maps.items()},
+        display={
+            name: (p.label, *display_unit(p.unit)) for name, p in model.maps.items()
+        },
         methods=methods,
         references=references,
     )
 
 
-def _png(figure: Figure) -> bytes:
-    stream = io.BytesIO()
-    figure.savefig(stream, format="png", dpi=_DPI, facecolor="white")
-    return stream.getvalue()
+def _sample_regions(fit: Any, scan: Scan, regions: Regions) -> dict[str, VoxelSample]:
+    samples = {}
+    for name, voxels in list(regions.items())[:_MOST_DECAYS]:
+        part = fit[voxels]
+        if np.isfinite(part.residual[part.mask]).any():
+            samples[str(name)] = sample_voxels(part, scan.data[voxels], Status(0))
+    return samples
+
+
+def _by_region(rows: Sequence[Mapping[str, Any]]) -> list[tuple[Any, list[Any]]]:
+    return [(name, list(own)) for name, own in groupby(rows, lambda x: x["region"])]

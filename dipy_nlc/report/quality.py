@@ -15,6 +15,7 @@ _LOW_POOLED_SNR = 20  # times the root of the number of volumes
 _STRAY_VOLUME, _STRAY_RATIO = 0.1, 8  # of S0, and times the median offset
 _MOSTLY_TROUBLED = 0.8
 _FEWEST_PEERS = 3
+_SAME_HIGHEST_B = 1.1
 # Figure, its name, and the ratios to the study's median that are still ordinary.
 _ORDINARY = (
     ("snr", "SNR", 0.5, np.inf),
@@ -109,3 +110,20 @@ def study_concerns(qualities: Sequence[Mapping[str, Any]]) -> list[list[str]]:
             "study."
         )
     return concerns
+
+
+def describe_mixture(records: Sequence[Mapping[str, Any]]) -> str | None:
+    """Return a caution if a study's sidecars tell of fits that are not comparable."""
+    if len({record["settings"]["signal_model"] for record in records}) > 1:
+        return (
+            "Only some scans were fitted with kurtosis, so their D and f are not "
+            "comparable with the others'. Give --kurtosis no and a --b_range for all."
+        )
+    highest = [max(record["bvals"]) for record in records]
+    if highest and max(highest) > _SAME_HIGHEST_B * min(highest):
+        return (
+            f"The scans' highest b-values run from {min(highest):g} to "
+            f"{max(highest):g}, and diffusivities depend on them. --b_range can give "
+            "all the same."
+        )
+    return None

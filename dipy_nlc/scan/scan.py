@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dipy_nlc.scan.acquisition import Acquisition
+
+Regions: TypeAlias = dict[str | int, tuple[NDArray[np.intp], ...]]
+"""Each region's voxels, as an index, by its name or label. Regions may overlap."""
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,36 @@
 """One subject's fit, from its files to its outputs."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dipy_nlc import __version__
+from dipy_nlc.io.images import image_stem
 from dipy_nlc.io.noise_files import describe_noise
 from dipy_nlc.io.outputs import relative_name, retire_outputs, whole_outputs
 from dipy_nlc.io.paths import naming
+from dipy_nlc.io.privacy import is_generic, telling_name
 from dipy_nlc.io.sidecars import plain, read_sidecar, write_sidecar
 from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.reconst.sample import sample_voxels
 from dipy_nlc.report.page import write_report
 from dipy_nlc.report.quality import measure_quality
+from dipy_nlc.report.regions import slices_through
+from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.checks import SeriesWarning
 from dipy_nlc.scan.gradients import AcquisitionError
+from dipy_nlc.study.bids_outputs import write_metadata
 from dipy_nlc.study.fit_outputs import write_maps
 from dipy_nlc.study.loading import chosen_volumes, describe_volumes, load_subject
 from dipy_nlc.study.messages import collected_warnings, logger
-from dipy_nlc.study.regions import summarise_regions, write_regions
+from dipy_nlc.study.regions import pool_regions, summarise_regions, write_regions
 from dipy_nlc.study.runner import Job
 from dipy_nlc.study.settings import Settings
+from dipy_nlc.study.sources import PART
 
 
 def subjects_model(
@@ -47,14 +56,16 @@ def fit_subject(job: Job) -> list[str]:
     settings = job.settings
     with collected_warnings() as notes:
         model = subjects_model(job.files, settings, progress=job.progress)
-        scan, noise, mask, labels = load_subject(
-            job, keep_volumes="network" in job.files
-        )
+
+        def suffices(fewer: Acquisition) -> bool:
+            # A network needs all its volumes, and another equation has other outputs.
+            return "network" not in job.files and (
+                settings.build_model(fewer).signal_model.name == model.signal_model.name
+            )
+
+        scan, noise, mask, regions = load_subject(job, suffices)
         if len(scan.acquisition) < len(model.gtab.bvals):
-            planned = model.signal_model.name
             model = settings.build_model(scan.acquisition, progress=job.progress)
-            if model.signal_model.name != planned:  # it would have other outputs
-                load_subject(job, keep_volumes=True)
         logger.info("Fitting the %s.", model.signal_model.name)
         # The model would repeat them, but count only the volumes that are used.
         warnings.simplefilter("ignore", SeriesWarning)
@@ -64,12 +75,12 @@ def fit_subject(job: Job) -> list[str]:
                 model.train(scan.data, mask, noise=noise)
             fit = model.fit(scan.data, mask, noise=noise, voxel_size=scan.voxel_size)
             sample = sample_voxels(fit, scan.data)
-            pooled = None
-            if labels is not None and labels[mask].any() and not model.directional:
-                pooled = model.fit_regions(scan.data, labels * mask, noise=noise)
+            pooled = pool_regions(fit, scan, noise, regions)
         record = {
             "subject": job.name,
+            "scan": job.about,
             "units": {**fit.units, "bvals": "s/mm²"},
+            "labels": {x: p.label for x, p in model.signal_model.maps.items()},
             **describe_volumes(scan),
             "noise": describe_noise(noise, mask),
             "settings": settings.describe() | _used_settings(fit),
@@ -80,23 +91,28 @@ def fit_subject(job: Job) -> list[str]:
             "status_bits": fit.status_bits,
             "warnings": notes(),
         }
-    if labels is not None:
-        record["regions"] = summarise_regions(fit, pooled, labels, settings.label_names)
+    if regions:
+        record["regions"] = summarise_regions(fit, regions, pooled)
+        record["slice"] = slices_through(regions, 1)[0]
+    elif "entities" in job.about:  # a BIDS study always has its table
+        record["overall"] = summarise_regions(fit, {"mask": np.nonzero(mask)}, {})
     record = plain(record)
     with whole_outputs(job.outputs) as partial:
         write_maps(partial, fit, scan, settings)
+        write_metadata(partial, fit, record)
         if "out_network" in partial:
             model.save_network(partial["out_network"])
         if "out_table" in partial:
             write_regions(partial["out_table"], [record])
         if "out_report" in partial:
-            write_report(
-                partial["out_report"], partial["out_picture"], fit, scan, sample, record
-            )
+            files = partial["out_report"], partial["out_picture"]
+            write_report(*files, fit, scan, sample, regions, record, title=_title(job))
         record["outputs"] = _describe_outputs(job, partial)
         write_sidecar(partial["out_sidecar"], record)
         kept = [*job.outputs.values(), *job.files.values()]
-        retired = retire_outputs(job.outputs["out_sidecar"], keep=kept)
+        retired = retire_outputs(
+            job.outputs["out_sidecar"], keep=kept, hidden=bool(job.prefix)
+        )
     return record["warnings"] + retired
 
 
@@ -116,6 +132,15 @@ def is_finished(job: Job) -> bool:
         )
     except (ValueError, OSError, KeyError, TypeError):
         return False
+
+
+def _title(job: Job) -> str:
+    """Return the subject's name, or its folder's where the scan's says nothing."""
+    scan = job.files.get(f"{PART} 1", job.files["dwi"])
+    bare = re.sub(r"b\d+|corrected|preproc", "dwi", job.name)
+    if job.name == image_stem(scan.name) and is_generic(bare):
+        return telling_name(scan.parent) or job.name
+    return job.name
 
 
 def _used_settings(fit: Any) -> dict[str, Any]:

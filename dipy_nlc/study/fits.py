@@ -6,19 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dipy_nlc.io.outputs import relative_name, retire_outputs, whole_outputs
-from dipy_nlc.io.sidecars import read_sidecar, write_sidecar
+from dipy_nlc.io.outputs import retire_outputs, whole_outputs
+from dipy_nlc.io.sidecars import read_sidecar
 from dipy_nlc.io.subjects import Subject
 from dipy_nlc.reconst.model import NETWORK_METHODS
-from dipy_nlc.report.index import write_index
 from dipy_nlc.study.fit_job import fit_subject, is_finished, subjects_model
 from dipy_nlc.study.fit_outputs import SIDECAR, map_names
 from dipy_nlc.study.loading import chosen_volumes
 from dipy_nlc.study.messages import logger
 from dipy_nlc.study.networks import network_name, noise_cache, train_group
-from dipy_nlc.study.regions import write_regions
 from dipy_nlc.study.runner import Runner
 from dipy_nlc.study.settings import describe_files
+from dipy_nlc.study.summaries import STUDY, summary_paths, write_summaries
 
 
 @dataclass
@@ -56,33 +55,41 @@ class Fits:
         runner.inputs |= {self.network} if self.network else set()
         copy = [self.save_network] if self.save_network and runner.is_study else []
         runner.enrol({"out_sidecar": SIDECAR}, self._plan, [*summaries.values(), *copy])
-        self._check_study()
-        cache = runner.out_dir / ".noise-cache"
+        self._check_networks()
+        self._check_dropped()
+        cache = self._noise_cache()
         with runner.working():
-            if summaries:  # until the end, earlier ones would describe other maps
-                kept = [*summaries.values(), *runner.inputs]
-                for note in retire_outputs(summaries["out_sidecar"], keep=kept):
-                    logger.warning(note)
-            for path in summaries.values():
-                path.unlink(missing_ok=True)
+            self._clear(summaries)
             try:
                 self._train(cache)
                 self._fit(cache)
             finally:
                 shutil.rmtree(cache, ignore_errors=True)
             if summaries:
-                self._summarise(summaries)
+                sidecars = [x.outputs["out_sidecar"] for x in runner.jobs.values()]
+                facts = {
+                    "settings": runner.settings.describe(),
+                    "networks": {x.name: group for x, group in self._groups.items()},
+                }
+                write_summaries(summaries, sidecars, runner.failed, facts)
         return summaries or next(iter(runner.jobs.values())).outputs
 
     def _summaries(self) -> dict[str, Path]:
-        index = self.report and "index.html"
-        names = {
-            "out_table": self.table,
-            "out_index": index,
-            "out_sidecar": "study.json",
-        }
-        folder, is_study = self.runner.out_dir, self.runner.is_study
-        return {key: folder / name for key, name in names.items() if name and is_study}
+        if not self.runner.is_study:
+            return {}
+        return summary_paths(self.runner.out_dir, self.table, report=self.report)
+
+    def _noise_cache(self) -> Path:
+        return self.runner.out_dir / ".noise-cache"
+
+    def _clear(self, summaries: Mapping[str, Path]) -> None:
+        """Remove earlier summaries, which until the end would describe other maps."""
+        if summaries:
+            kept = [*summaries.values(), *self.runner.inputs]
+            for note in retire_outputs(summaries["out_sidecar"], keep=kept):
+                logger.warning(note)
+        for path in summaries.values():
+            path.unlink(missing_ok=True)
 
     def _plan(self, subject: Subject) -> dict[str, str | Path]:
         """Find a subject's network, and return the names of its outputs."""
@@ -121,7 +128,7 @@ class Fits:
             bool(self.runner.resume) and network.exists()
         )
 
-    def _check_study(self) -> None:
+    def _check_networks(self) -> None:
         runner = self.runner
         if self.save_network and len(self._groups) > 1:
             raise ValueError(
@@ -130,10 +137,13 @@ class Fits:
                 "kept in --out_dir."
             )
         runner.check(path for path in self._groups if not self._is_trained(path))
+
+    def _check_dropped(self) -> None:
+        runner = self.runner
         if runner.force or not (runner.resume and runner.is_study):
             return
         try:
-            earlier = read_sidecar(runner.out_dir / "study.json").get("subjects", [])
+            earlier = read_sidecar(runner.out_dir / STUDY).get("subjects", [])
         except (ValueError, OSError):
             return
         present = {subject.name for subject in runner.subjects}
@@ -153,9 +163,7 @@ class Fits:
         runner, jobs = self.runner, self.runner.jobs
         for path, members in self._groups.items():
             if not self._is_trained(path):
-                train_group(
-                    runner, path, [name for name in members if name in jobs], cache
-                )
+                self._train_network(path, [x for x in members if x in jobs], cache)
             if not (members := [name for name in members if name in jobs]):
                 continue
             file = {"network": path.absolute()}
@@ -169,6 +177,9 @@ class Fits:
                 with whole_outputs({"copy": self.save_network}) as partial:
                     shutil.copyfile(path, partial["copy"])
 
+    def _train_network(self, path: Path, members: list[str], cache: Path) -> None:
+        train_group(self.runner, path, members, cache)
+
     def _fit(self, cache: Path) -> None:
         runner, jobs = self.runner, {}
         for name, job in runner.jobs.items():
@@ -180,27 +191,3 @@ class Fits:
             kept = len(runner.jobs) - len(jobs)
             logger.info("Subjects to fit: %d; up to date: %d.", len(jobs), kept)
         runner.process(fit_subject, jobs)
-
-    def _summarise(self, summaries: Mapping[str, Path]) -> None:
-        runner, folder = self.runner, self.runner.out_dir
-        sidecars = [job.outputs["out_sidecar"] for job in runner.jobs.values()]
-        with whole_outputs(summaries) as partial:
-            if "out_table" in partial:
-                write_regions(partial["out_table"], map(read_sidecar, sidecars))
-            if "out_index" in partial:
-                subjects = (
-                    (x.parent.relative_to(folder), read_sidecar(x)) for x in sidecars
-                )
-                write_index(partial["out_index"], subjects, runner.failed)
-            record = {
-                "subjects": list(runner.jobs),
-                "failed": sorted(runner.failed),
-                "settings": runner.settings.describe(),
-                "networks": {path.name: group for path, group in self._groups.items()},
-                "outputs": {
-                    key: {"file": relative_name(path, folder)}
-                    for key, path in summaries.items()
-                    if key != "out_sidecar"
-                },
-            }
-            write_sidecar(partial["out_sidecar"], record)

@@ -1,19 +1,19 @@
 """From a subject's files to a checked scan, with its noise and its mask."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from dipy.core.gradients import GradientTable
-from numpy.typing import NDArray
 
 from dipy_nlc.io.acquisition import read_acquisition
-from dipy_nlc.io.images import check_same_grid, load_image, load_labels, load_mask
+from dipy_nlc.io.images import check_same_grid, load_image
 from dipy_nlc.io.noise_files import describe_noise, load_level, load_noise
 from dipy_nlc.io.paths import naming
+from dipy_nlc.io.regions import load_mask, load_regions
 from dipy_nlc.noise.body import body_mask
 from dipy_nlc.noise.estimate import estimate_noise
 from dipy_nlc.noise.result import NoiseEstimate
@@ -21,7 +21,7 @@ from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.arrays import Mask
 from dipy_nlc.scan.checks import NoiseVolumesError, check_series
 from dipy_nlc.scan.gradients import as_gradient_table
-from dipy_nlc.scan.scan import Scan
+from dipy_nlc.scan.scan import Regions, Scan
 from dipy_nlc.study.messages import logger
 from dipy_nlc.study.runner import Job
 from dipy_nlc.study.settings import Settings
@@ -35,22 +35,22 @@ def chosen_volumes(files: Mapping[str, Path], settings: Settings) -> Acquisition
 
 
 def load_subject(
-    job: Job, *, keep_volumes: bool = False
-) -> tuple[Scan, NoiseEstimate, Mask, NDArray[np.int32] | None]:
-    """Return a subject's chosen volumes, their noise, its mask and any labels.
+    job: Job, suffices: Callable[[Acquisition], bool] = lambda _: True
+) -> tuple[Scan, NoiseEstimate, Mask, Regions]:
+    """Return a subject's chosen volumes, their noise, its mask and any regions.
 
     Without a mask file, the mask is the body and every labelled region. Volumes of
-    pure noise are left out, or refused if a network needs them all (``keep_volumes``).
+    pure noise are left out if the rest ``suffices``, and are refused otherwise.
     """
     files = job.files
     acquisition = chosen_volumes(files, job.settings)
     scan = _only(load_image(files["dwi"]), acquisition, acquisition.numbers)
     mask = load_mask(files["mask"], scan) if "mask" in files else None
-    labels = load_labels(files["labels"], scan) if "labels" in files else None
+    regions = load_regions(files, scan, job.settings.label_names)
     gtab = None
     if "bval" in files:
         with naming(scan.path):
-            scan = _checked(scan, keep_volumes=keep_volumes)
+            scan = _checked(scan, suffices)
         acquisition, gtab = scan.acquisition, as_gradient_table(scan.acquisition)
     if "noise" in files:
         noise, notes = load_noise(files["noise"], scan, acquisition.bvals)
@@ -60,8 +60,8 @@ def load_subject(
         noise = _estimate_noise(scan, gtab, job)
     if mask is None:
         mask = body_mask(scan.data, acquisition.bvals, noise)
-        if labels is not None:
-            mask = mask | (labels > 0)
+        for voxels in regions.values():
+            mask[voxels] = True
         if not mask.any():
             raise ValueError(
                 f"{scan.path}: no voxel stands out from the noise; give a mask."
@@ -74,7 +74,7 @@ def load_subject(
         "%s: %d volumes, %d voxels; %s (source: %s).",
         *(scan.path, len(acquisition), mask.sum(), level, noise.source),
     )
-    return scan, noise, mask, labels
+    return scan, noise, mask, regions
 
 
 def _only(scan: Scan, acquisition: Acquisition, volumes: Any) -> Scan:
@@ -86,21 +86,21 @@ def _only(scan: Scan, acquisition: Acquisition, volumes: Any) -> Scan:
     )
 
 
-def _checked(scan: Scan, *, keep_volumes: bool) -> Scan:
+def _checked(scan: Scan, suffices: Callable[[Acquisition], bool]) -> Scan:
     # The user counts the file's volumes, the excluded ones too.
     numbers = np.asarray(scan.acquisition.numbers)
     try:
         check_series(scan.data, as_gradient_table(scan.acquisition), numbers=numbers)
     except NoiseVolumesError as error:
-        if keep_volumes:
+        kept = np.flatnonzero(~np.isin(numbers, error.volumes))
+        if not suffices(scan.acquisition[kept]):
             raise
         listed = " ".join(map(str, error.volumes))
         warnings.warn(
             f"Volumes {listed} (counted from 0) are pure noise, and are left out.",
             stacklevel=2,
         )
-        kept = np.flatnonzero(~np.isin(numbers, error.volumes))
-        return _checked(_only(scan, scan.acquisition[kept], kept), keep_volumes=True)
+        return _checked(_only(scan, scan.acquisition[kept], kept), lambda _: False)
     return scan
 
 

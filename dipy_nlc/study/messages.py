@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from dipy_nlc.io.images import is_nifti_name
+from dipy_nlc.io.privacy import Secrets
 
 logger = logging.getLogger("dipy_nlc")
 
@@ -40,6 +41,26 @@ def collected_warnings() -> Iterator[Callable[[], list[str]]]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         yield lambda: list(dict.fromkeys(one_line(item.message) for item in caught))
+
+
+@contextmanager
+def hiding(secrets: Secrets) -> Iterator[None]:
+    """Keep these names out of the log, and out of any error that ends the block."""
+
+    def hide(record: logging.LogRecord) -> bool:
+        record.msg, record.args = secrets.hide(logging.Formatter().format(record)), ()
+        record.exc_info = record.exc_text = None
+        return True
+
+    logger.addFilter(hide)
+    try:
+        yield
+    except USER_ERRORS as error:
+        if (hidden := secrets.hide(one_line(error))) == one_line(error):
+            raise
+        raise ValueError(hidden) from None
+    finally:
+        logger.removeFilter(hide)
 
 
 def one_line(error: BaseException | str) -> str:

@@ -82,7 +82,7 @@ def train_group(
 def _take_sample(size: int, cache: Path, job: Job) -> Any:
     """Return a small sample of a subject's tissue, and keep its noise for its fit."""
     with collected_warnings() as notes:
-        scan, noise, mask, _ = load_subject(job, keep_volumes=True)
+        scan, noise, mask, _ = load_subject(job, lambda _: False)
         if "noise" not in job.files:
             record = describe_noise(noise, mask) | describe_volumes(scan)
             save_noise(

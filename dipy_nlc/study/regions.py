@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.ndimage import value_indices
 
 from dipy_nlc.io.tables import write_table
+from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.scan.scan import Regions, Scan
 
 COLUMNS = (
     *("subject", "region", "parameter", "unit", "voxels"),
@@ -17,27 +18,48 @@ COLUMNS = (
 )
 
 
+def pool_regions(
+    fit: Any, scan: Scan, noise: NoiseEstimate, regions: Regions
+) -> dict[str | int, Any]:
+    """Return the own fit of each region that has one, from its voxels in the mask."""
+    if fit.model.directional:
+        return {}
+    # One label image holds only regions that do not overlap.
+    layers: list[NDArray[np.int32]] = []
+    for label, region in enumerate(regions.values(), start=1):
+        voxels = tuple(axis[fit.mask[region]] for axis in region)
+        if not voxels[0].size:
+            continue
+        if all(layer[voxels].any() for layer in layers):
+            layers.append(np.zeros(fit.shape, np.int32))
+        next(layer for layer in layers if not layer[voxels].any())[voxels] = label
+    names = list(regions)
+    pooled: dict[str | int, Any] = {}
+    for layer in layers:
+        fits = fit.model.fit_regions(scan.data, layer, noise=noise)
+        pooled |= {names[label - 1]: fits[k] for k, label in enumerate(fits.labels)}
+    return pooled
+
+
 def summarise_regions(
-    fit: Any, pooled: Any, labels: NDArray[np.int32], names: Mapping[int, str]
+    fit: Any, regions: Regions, pooled: Mapping[str | int, Any]
 ) -> list[dict[str, Any]]:
     """Return one row for each region and parameter, over its voxels in the mask.
 
     The spread is the standard deviation between voxels. Flagged voxels count in
-    the statistics, unless they could not be fitted at all. ``pooled`` is the result of
-    ``fit_regions``, or None.
+    the statistics, unless they could not be fitted at all.
     """
     maps = {name: (getattr(fit, name), fit.flagged(name)) for name in fit.names}
-    entries = {x: pooled[k] for k, x in enumerate(pooled.labels)} if pooled else {}
     rows = []
-    for label, region in value_indices(labels, ignore_value=0).items():
+    for title, region in regions.items():
         voxels = tuple(axis[fit.mask[region]] for axis in region)
-        own = entries.get(label)
+        own = pooled.get(title)
         for name, (image, flagged) in maps.items():
             values = image[voxels].astype(float)
             values = values[np.isfinite(values)]
             rows.append(
                 {
-                    "region": names.get(int(label), int(label)),
+                    "region": title,
                     "parameter": name,
                     # Spreadsheets garble superscripts in UTF-8.
                     "unit": fit.units[name].replace("²", "^2"),
@@ -55,11 +77,23 @@ def summarise_regions(
     return rows
 
 
-def write_regions(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    """Write the regions of these subjects' sidecars as one table."""
+def write_regions(
+    path: Path,
+    records: Iterable[Mapping[str, Any]],
+    facts: Mapping[str, Mapping[str, Any]] | None = None,
+) -> None:
+    """Write the regions of these subjects' sidecars as one table.
+
+    ``facts`` has, by subject, the cells that take the place of its name.
+    """
     rows = (
-        {"subject": record["subject"], **row}
+        {
+            "subject": record["subject"],
+            **(facts or {}).get(record["subject"], {}),
+            **row,
+        }
         for record in records
-        for row in record["regions"]
+        for row in record.get("regions", ())
     )
-    write_table(path, COLUMNS, rows)
+    leading = [name for own in (facts or {}).values() for name in own]
+    write_table(path, list(dict.fromkeys(["subject", *leading, *COLUMNS])), rows)

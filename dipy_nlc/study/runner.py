@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dipy_nlc.io.outputs import check_outputs, locked, retire_outputs, set_aside
+from dipy_nlc.io.privacy import Secrets
 from dipy_nlc.io.subjects import Subject
 from dipy_nlc.study.messages import (
     USER_ERRORS,
@@ -32,6 +33,8 @@ class Job:
         Its inputs by role, and its outputs by key, with the sidecar last.
     checksums : dict
         The inputs as `describe_files` found them before the work began.
+    about, prefix
+        Those of its `Subject`.
     """
 
     name: str
@@ -40,12 +43,15 @@ class Job:
     checksums: dict[str, dict[str, str]]
     settings: Settings
     progress: bool
+    about: dict[str, Any]
+    prefix: str
 
 
 def _alone(task: Callable[[Job], list[str]], out_dir: Path, job: Job) -> list[str]:
     """Run a job with its folder locked, as the command has locked only ``out_dir``."""
     folder = list(job.outputs.values())[-1].parent
-    with nullcontext() if folder.resolve() == out_dir.resolve() else locked(folder):
+    held = folder.resolve() == out_dir.resolve()
+    with nullcontext() if held else locked(folder, job.prefix):
         return task(job)
 
 
@@ -65,6 +71,8 @@ class Runner:
         Whether the scans were given by wildcard.
     force, resume, n_jobs, scheduler
         The commands' options; ``resume`` is None for a command that has none.
+    secrets : Secrets
+        What must reach no output.
     jobs, failed : dict
         By subject, the jobs that are still going, and why each of the others failed.
     """
@@ -77,6 +85,7 @@ class Runner:
     resume: bool | None = None
     n_jobs: int = 1
     scheduler: str | None = None
+    secrets: Secrets = field(default_factory=Secrets)
     jobs: dict[str, Job] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
     inputs: set[Path] = field(default_factory=set)
@@ -104,26 +113,19 @@ class Runner:
         """
         errors: dict[str, Exception] = {}
         for subject in self.subjects:
-            name, folder = subject.name, self.out_dir / subject.folder
-            own = self._outputs[name] = {key: folder / x for key, x in names.items()}
+            name = subject.name
+            own = self._outputs[name] = self._place(subject, names)
             try:
                 if subject.problem:
                     raise ValueError(subject.problem)
                 with collected_warnings():  # the job will give them again
                     further = further_names(subject) if further_names else {}
-                checksums = describe_files(subject.files)
+                self.jobs[name] = self._job(
+                    subject, self._place(subject, further) | own
+                )
+                self._outputs[name] = self.jobs[name].outputs
             except USER_ERRORS as error:
                 errors[name] = error
-                continue
-            own = self._outputs[name] = {
-                k: folder / x for k, x in further.items()
-            } | own
-            files = {
-                k: x.absolute() if self.is_study else x
-                for k, x in subject.files.items()
-            }
-            progress = wants_progress() and not self.is_study
-            self.jobs[name] = Job(name, files, own, checksums, self.settings, progress)
         if not self.jobs:  # the fault is likely the command's, so nothing is touched
             raise next(iter(errors.values()))
         self.check(
@@ -136,6 +138,28 @@ class Runner:
                 files = subject.files
                 logger.info("%s: %s", subject.name, ", ".join(map(str, files.values())))
 
+    def _place(
+        self, subject: Subject, names: Mapping[str, str | Path]
+    ) -> dict[str, Path]:
+        folder = self.out_dir / subject.folder
+        return {key: folder / f"{subject.prefix}{x}" for key, x in names.items()}
+
+    def _job(self, subject: Subject, outputs: dict[str, Path]) -> Job:
+        checksums = describe_files(subject.files)
+        for item in checksums.values():
+            item["file"] = self.secrets.hide(item["file"])
+        names = subject.label_names | self.settings.label_names
+        return Job(
+            subject.name,
+            {k: x.absolute() if self.is_study else x for k, x in subject.files.items()},
+            outputs,
+            checksums,
+            replace(self.settings, label_names=names),
+            wants_progress() and not self.is_study,
+            subject.about,
+            subject.prefix,
+        )
+
     def check(self, outputs: Iterable[Path]) -> None:
         """Raise ValueError unless these files can be written without harm."""
         resumable = self.is_study and self.resume is not None
@@ -145,7 +169,7 @@ class Runner:
     def fail(self, name: str, reason: str) -> None:
         """Log why a subject failed, and take its job out of the run."""
         logger.error("%s failed: %s", name, reason)
-        self.failed[name] = reason
+        self.failed[name] = self.secrets.hide(reason)
         self.jobs.pop(name, None)
 
     @contextmanager
@@ -154,11 +178,12 @@ class Runner:
         with open_workers(self.n_jobs if self.is_study else 1, self.scheduler) as run:
             self._run_jobs = run if self.is_study else None
             yield
-        for name in self.failed:
-            *others, sidecar = self._outputs[name].values()
-            for note in retire_outputs(sidecar, keep=self.inputs):
+        for subject in (x for x in self.subjects if x.name in self.failed):
+            *others, sidecar = self._outputs[subject.name].values()
+            hidden = bool(subject.prefix)
+            for note in retire_outputs(sidecar, keep=self.inputs, hidden=hidden):
                 logger.warning(note)
-            set_aside([*others, sidecar], sidecar.parent)
+            set_aside([*others, sidecar], sidecar.parent, hidden=hidden)
         if self.failed:
             names, total = sorted(self.failed), len(self.subjects)
             listed = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")

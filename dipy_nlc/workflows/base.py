@@ -37,6 +37,9 @@ class NLCWorkflow(Workflow):
     optional_inputs: ClassVar[tuple[str, ...]] = ()
     """Options of ``run`` that may also follow the required inputs without a flag."""
 
+    needs_bvals: ClassVar[bool] = True
+    """Whether the flow refuses a scan that has no b-values."""
+
     def claim_outputs(
         self,
         out_dir: PathLike,

@@ -16,6 +16,7 @@ from dipy.workflows.base import IntrospectiveArgumentParser
 
 from dipy_nlc import __version__
 from dipy_nlc.study.messages import USER_ERRORS, logger, one_line
+from dipy_nlc.workflows.arguments import further_parts, one_label_image
 from dipy_nlc.workflows.base import NLCWorkflow
 from dipy_nlc.workflows.log_file import open_log
 
@@ -25,6 +26,11 @@ _LOG_LEVELS = ("CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG", "NOTSET")
 def fit(argv: Sequence[str] | None = None) -> int:
     """Run ``dipy_fit_nlc`` and return its exit status."""
     return _run("fit", "FitFlow", argv)
+
+
+def bids(argv: Sequence[str] | None = None) -> int:
+    """Run ``dipy_bids_nlc`` and return its exit status."""
+    return _run("bids", "BidsFlow", argv)
 
 
 def noise(argv: Sequence[str] | None = None) -> int:
@@ -58,7 +64,10 @@ class _Parser(IntrospectiveArgumentParser):
     def __init__(self, command: str, flow: NLCWorkflow) -> None:
         super().__init__(prog=f"dipy_{command}_nlc")
         self.add_workflow(flow)
-        self._optional_inputs = flow.optional_inputs
+        self._optional_inputs, self._needs_bvals = (
+            flow.optional_inputs,
+            flow.needs_bvals,
+        )
         for name in flow.optional_inputs:
             self.add_argument(
                 f"[{name}]", nargs="?", metavar=name, help=f"The same as --{name}."
@@ -70,18 +79,24 @@ class _Parser(IntrospectiveArgumentParser):
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         # Plain parsing misses an optional input that follows a flag.
-        parsed, unknown = self.parse_known_intermixed_args(args, namespace)
+        parsed, unknown = self.parse_known_intermixed_args(
+            one_label_image(args), namespace
+        )
         if flags := [word for word in unknown if word.startswith("-")]:
             self.error(f"unrecognized option {flags[0]}")
         options = vars(parsed)
         given = [options.pop(f"[{name}]") for name in self._optional_inputs]
         given = [word for word in given + unknown if word is not None]
+        if "join" in options:
+            try:
+                parts = further_parts(options["input_files"], given, self._needs_bvals)
+            except ValueError as error:
+                self.error(str(error))
+            options["join"] = parts + (options["join"] or [])
+            given = given[len(parts) :]
         free = [name for name in self._optional_inputs if options[name] is None]
         if len(given) > len(free):
-            self.error(
-                f"too many inputs, from {given[len(free)]} on; put quotes round "
-                "wildcards"
-            )
+            self.error("too many inputs; put quotes round wildcards")
         options.update(zip(free, given, strict=False))
         return parsed
 

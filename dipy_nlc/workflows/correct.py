@@ -1,36 +1,36 @@
 """``dipy_correct_nlc``: a series without its noise floor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any
 
 from dipy_nlc.io.images import image_stem
 from dipy_nlc.io.paths import PathLike
-from dipy_nlc.io.subjects import is_pattern
 from dipy_nlc.study.messages import check_image_names
-from dipy_nlc.study.runner import Runner
-from dipy_nlc.workflows.base import NLCWorkflow, exclusive
-from dipy_nlc.workflows.inputs import gather_inputs
+from dipy_nlc.study.settings import Settings
+from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.inputs import open_runner, shared_settings
 
 
 class CorrectFlow(NLCWorkflow):
     """Remove the noise floor from a diffusion series."""
 
-    optional_inputs = ("bvectors_files", "mask_files")
+    optional_inputs = ("bvalues_files", "bvectors_files", "mask_files")
 
     @classmethod
     def get_short_name(cls) -> str:
         """Return the prefix of this flow's options in a combined workflow."""
         return "nlc_correct"
 
-    @exclusive
     def run(
         self,
         input_files: PathLike,
-        bvalues_files: PathLike,
+        bvalues_files: PathLike | None = None,
         bvectors_files: PathLike | None = None,
         mask_files: PathLike | None = None,
         *,
+        series: Sequence[int] | None = None,
+        join: Sequence[PathLike] | None = None,
         skip_denoising: bool = False,
         exclude_volumes: Sequence[int] | None = None,
         vector_length: str | None = None,
@@ -50,13 +50,18 @@ class CorrectFlow(NLCWorkflow):
         Parameters
         ----------
         input_files : string
-            A 4-D NIfTI series of magnitudes, or a quoted pattern for many.
-        bvalues_files : string
-            Its b-values in s/mm^2.
+            A DICOM folder, a NIfTI series of magnitudes, or a quoted pattern for many.
+        bvalues_files : string, optional
+            Its b-values in s/mm^2, if they do not lie beside it.
         bvectors_files : string, optional
-            Its b-vectors. A NIfTI in this place is the mask.
+            Its b-vectors, or none to use none. A NIfTI in this place is the mask.
         mask_files : string, optional
             The voxels to correct; the body by default. The rest keep their values.
+        series : variable int, optional
+            The number of the DICOM series to take, or of several to join.
+        join : variable string, optional
+            Further NIfTI files of the scan, such as one for each b-value. They may
+            also follow it without this flag.
         skip_denoising : bool, optional
             Leave out MP-PCA, for data that has been denoised already.
         exclude_volumes : variable int, optional
@@ -82,19 +87,7 @@ class CorrectFlow(NLCWorkflow):
         out_corrected : string, optional
             Name of the corrected series.
         """
-        subjects, settings = gather_inputs(
-            input_files,
-            bval=bvalues_files,
-            bvec=bvectors_files,
-            mask=mask_files,
-            noise=noise,
-            noise_scan=noise_scan,
-            noise_mask=noise_mask,
-            sigma=sigma,
-            n_coils=n_coils,
-            exclude_volumes=exclude_volumes,
-            vector_length=vector_length,
-        )
+        options = dict(locals())
         check_image_names({"out_corrected": out_corrected})
         stem = image_stem(out_corrected)
         names = {
@@ -106,12 +99,10 @@ class CorrectFlow(NLCWorkflow):
         }
         from dipy_nlc.study.noise_jobs import remove_floor
 
-        settings = replace(settings, options={"denoise": not skip_denoising})
-        runner = Runner(
-            subjects,
-            settings,
-            Path(out_dir).expanduser(),
-            is_pattern(input_files),
-            self._force_overwrite,
-        )
-        self.last_generated_outputs = runner.run(remove_floor, names)
+        with open_runner(options, _settings, force=self._force_overwrite) as runner:
+            self.last_generated_outputs = runner.run(remove_floor, names)
+
+
+def _settings(options: Mapping[str, Any]) -> Settings:
+    denoise = not options["skip_denoising"]
+    return replace(shared_settings(options), options={"denoise": denoise})

@@ -1,37 +1,33 @@
 """``dipy_fit_nlc``: parameter maps for one scan or a whole study."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 
-from dipy_nlc.io.paths import PathLike, existing_file
-from dipy_nlc.io.subjects import is_pattern
-from dipy_nlc.study.messages import check_choice
-from dipy_nlc.study.runner import Runner
-from dipy_nlc.workflows.base import NLCWorkflow, exclusive
-from dipy_nlc.workflows.inputs import gather_inputs, parse_label_names, parse_named
-
-_KURTOSIS = {"auto": None, "yes": True, "no": False}
+from dipy_nlc.io.paths import PathLike
+from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.fit_options import fit_plan, fit_settings
+from dipy_nlc.workflows.inputs import open_runner
 
 
 class FitFlow(NLCWorkflow):
     """Fit IVIM, ADC or the tensor under the non-central chi likelihood."""
 
-    optional_inputs = ("bvectors_files", "mask_files")
+    optional_inputs = ("bvalues_files", "bvectors_files", "mask_files")
 
     @classmethod
     def get_short_name(cls) -> str:
         """Return the prefix of this flow's options in a combined workflow."""
         return "nlc"
 
-    @exclusive
     def run(
         self,
         input_files: PathLike,
-        bvalues_files: PathLike,
+        bvalues_files: PathLike | None = None,
         bvectors_files: PathLike | None = None,
         mask_files: PathLike | None = None,
         *,
+        series: Sequence[int] | None = None,
+        join: Sequence[PathLike] | None = None,
+        subject: str | None = None,
         model: str = "ivim",
         kurtosis: str = "auto",
         fit_method: str | None = None,
@@ -49,7 +45,7 @@ class FitFlow(NLCWorkflow):
         noise: PathLike | None = None,
         noise_scan: PathLike | None = None,
         noise_mask: PathLike | None = None,
-        labels: PathLike | None = None,
+        labels: PathLike | Sequence[PathLike] | None = None,
         label_names: Sequence[str] | None = None,
         network: PathLike | None = None,
         save_network: PathLike | None = None,
@@ -86,20 +82,28 @@ class FitFlow(NLCWorkflow):
     ) -> None:
         """Fit IVIM, ADC or the diffusion tensor without the noise floor's bias.
 
-        Only the scan and its b-values are needed. For a study, put wildcards in
-        quotes: every file option is then paired with its scan by folder and name.
+        Only the scan is needed. For a study, put wildcards in quotes: every
+        file option is then paired with its scan by folder and name.
 
         Parameters
         ----------
         input_files : string
-            A 4-D NIfTI series of magnitudes, or a pattern for many.
-        bvalues_files : string
-            Its b-values in s/mm^2. One file may serve a whole study.
+            A DICOM folder, a NIfTI series of magnitudes, or a quoted pattern for many.
+        bvalues_files : string, optional
+            Its b-values in s/mm^2, if they do not lie beside it. One file may serve a
+            whole study. An image in this place or the next is the mask.
         bvectors_files : string, optional
-            Its b-vectors, with which diffusivities are the mean over directions. Only
-            dti needs them. A NIfTI in this place is the mask.
+            Its b-vectors, if they do not lie beside it, or none to use none. With
+            them, diffusivities are the mean over directions. Only dti needs them.
         mask_files : string, optional
             The voxels to fit. Without it, the body is found and fitted.
+        series : variable int, optional
+            The number of the DICOM series to take, or of several to join.
+        join : variable string, optional
+            Further NIfTI files of the scan, such as one for each b-value. They may
+            also follow it without this flag.
+        subject : string, optional
+            The scan's name in its table and report.
         model : string, optional
             ivim, adc, dti, kurtosis, stretched or triexponential; or file.py:name for
             a SignalModel of your own, which runs that file.
@@ -141,8 +145,9 @@ class FitFlow(NLCWorkflow):
         noise_mask : string, optional
             A mask of air, of a void such as bone or gas, or of tissue that has fallen
             to the floor by the highest b-value.
-        labels : string, optional
-            An image of numbered regions, whose statistics go into one table.
+        labels : variable string, optional
+            An image of numbered regions, or one file for each region, which it names.
+            They may lie on any grid. Their statistics go into one table.
         label_names : variable string, optional
             Names for the table, as in 1=pancreas 2=liver.
         network : string, optional
@@ -213,90 +218,10 @@ class FitFlow(NLCWorkflow):
         out_table : string, optional
             Name of the table of regions.
         """
-        subjects, settings = gather_inputs(
-            input_files,
-            bval=bvalues_files,
-            bvec=bvectors_files,
-            mask=mask_files,
-            labels=labels,
-            noise=noise,
-            noise_scan=noise_scan,
-            noise_mask=noise_mask,
-            sigma=sigma,
-            n_coils=n_coils,
-            exclude_volumes=exclude_volumes,
-            vector_length=vector_length,
-            b_range=b_range,
-        )
+        options = dict(locals())
         if label_names and not labels:
             raise ValueError("--label_names needs --labels.")
-        if not all(
-            isinstance(b, int | float) and 0 <= b < 1e6 for b in predict_b or ()
-        ):
-            raise ValueError("--predict_b takes b-values in s/mm², as in 1400 2000.")
-        check_choice("kurtosis", kurtosis, _KURTOSIS)
-        if model != "ivim" and (kurtosis != "auto" or b_split is not None):
-            raise ValueError("--kurtosis and --b_split are for --model ivim.")
-        if b_split is not None and fit_method != "segmented":
-            raise ValueError("--b_split is for --fit_method segmented.")
-        options = {
-            "loss": loss,
-            "fit_method": fit_method,
-            "bounds": parse_named("bounds", bounds),
-            "fixed": parse_named("fixed", fixed),
-            "kurtosis": _KURTOSIS[kurtosis],
-            "b_split": b_split,
-            "neighbours": False if skip_neighbours else None,
-            "robust": False if skip_robust else None,
-            "device": device,
-            "seed": seed,
-        }
-        settings = replace(
-            settings,
-            model=str(Path(model).expanduser().absolute()) if ":" in model else model,
-            options={name: x for name, x in options.items() if x is not None},
-            predict_b=tuple(sorted(set(predict_b or ()))),
-            nifti_tensor=nifti_tensor,
-            label_names=parse_label_names(label_names),
-        )
-        names = {
-            "out_S0_predicted": out_S0_predicted,
-            "out_perfusion_fraction": out_perfusion_fraction,
-            "out_D_star": out_D_star,
-            "out_D": out_D,
-            "out_adc": out_adc,
-            "out_tensor": out_tensor,
-            "out_fa": out_fa,
-            "out_ga": out_ga,
-            "out_rgb": out_rgb,
-            "out_md": out_md,
-            "out_ad": out_ad,
-            "out_rd": out_rd,
-            "out_mode": out_mode,
-            "out_evec": out_evec,
-            "out_eval": out_eval,
-            "out_s0": out_s0,
-            "out_status": out_status,
-            "out_residual": out_residual,
-        }
         from dipy_nlc.study.fits import Fits  # it loads PyTorch, which --help need not
 
-        self.last_generated_outputs = Fits(
-            Runner(
-                subjects,
-                settings,
-                Path(out_dir).expanduser(),
-                is_pattern(input_files),
-                self._force_overwrite,
-                resume,
-                n_jobs,
-                scheduler,
-            ),
-            names,
-            table=out_table if labels else None,
-            save_metrics=save_metrics,
-            report=not skip_report,
-            network=existing_file(network) if network else None,
-            save_network=Path(save_network).expanduser() if save_network else None,
-            separate_networks=separate_networks,
-        ).run()
+        with open_runner(options, fit_settings, force=self._force_overwrite) as runner:
+            self.last_generated_outputs = Fits(runner, **fit_plan(options)).run()

@@ -1,28 +1,24 @@
 """``dipy_noise_nlc``: a scan's noise level and effective number of coils."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from dipy_nlc.io.images import is_nifti_name
 from dipy_nlc.io.paths import PathLike
-from dipy_nlc.io.subjects import is_pattern
 from dipy_nlc.study.messages import check_image_names
-from dipy_nlc.study.runner import Runner
-from dipy_nlc.workflows.base import NLCWorkflow, exclusive
-from dipy_nlc.workflows.inputs import gather_inputs
+from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.inputs import open_runner, shared_settings
 
 
 class NoiseFlow(NLCWorkflow):
     """Estimate sigma and the effective number of coils."""
 
     optional_inputs = ("bvalues_files", "bvectors_files", "mask_files")
+    needs_bvals = False
 
     @classmethod
     def get_short_name(cls) -> str:
         """Return the prefix of this flow's options in a combined workflow."""
         return "nlc_noise"
 
-    @exclusive
     def run(
         self,
         input_files: PathLike,
@@ -30,6 +26,8 @@ class NoiseFlow(NLCWorkflow):
         bvectors_files: PathLike | None = None,
         mask_files: PathLike | None = None,
         *,
+        series: Sequence[int] | None = None,
+        join: Sequence[PathLike] | None = None,
         exclude_volumes: Sequence[int] | None = None,
         vector_length: str | None = None,
         sigma: PathLike | float | None = None,
@@ -53,13 +51,19 @@ class NoiseFlow(NLCWorkflow):
         Parameters
         ----------
         input_files : string
-            A 4-D NIfTI series of magnitudes, or a quoted pattern for many.
+            A DICOM folder, a NIfTI series of magnitudes, or a quoted pattern for many.
         bvalues_files : string, optional
-            Its b-values in s/mm^2. Without them, tissue cannot reveal the floor.
+            Its b-values in s/mm^2, if they do not lie beside it. Without any, tissue
+            cannot reveal the floor.
         bvectors_files : string, optional
-            Its b-vectors. A NIfTI in this place is the mask.
+            Its b-vectors, or none to use none. A NIfTI in this place is the mask.
         mask_files : string, optional
             The tissue over which maps are summarised; the body by default.
+        series : variable int, optional
+            The number of the DICOM series to take, or of several to join.
+        join : variable string, optional
+            Further NIfTI files of the scan, such as one for each b-value. They may
+            also follow it without this flag.
         exclude_volumes : variable int, optional
             Volumes to leave out, counted from 0; -1 is the last.
         vector_length : string, optional
@@ -91,20 +95,7 @@ class NoiseFlow(NLCWorkflow):
         out_noise : string, optional
             Name of the JSON file that holds the whole estimate.
         """
-        if bvalues_files and is_nifti_name(bvalues_files) and not mask_files:
-            bvalues_files, mask_files = None, bvalues_files
-        subjects, settings = gather_inputs(
-            input_files,
-            bval=bvalues_files,
-            bvec=bvectors_files,
-            mask=mask_files,
-            noise_scan=noise_scan,
-            noise_mask=noise_mask,
-            sigma=sigma,
-            n_coils=n_coils,
-            exclude_volumes=exclude_volumes,
-            vector_length=vector_length,
-        )
+        options = dict(locals())
         images = {
             "out_sigma": out_sigma,
             "out_n_coils": out_n_coils,
@@ -116,13 +107,10 @@ class NoiseFlow(NLCWorkflow):
         check_image_names(images)
         from dipy_nlc.study.noise_jobs import measure_noise
 
-        runner = Runner(
-            subjects,
-            settings,
-            Path(out_dir).expanduser(),
-            is_pattern(input_files),
-            self._force_overwrite,
-        )
-        self.last_generated_outputs = runner.run(
-            measure_noise, images | {"out_noise": out_noise}
-        )
+        force = self._force_overwrite
+        with open_runner(
+            options, shared_settings, force=force, needs_bvals=self.needs_bvals
+        ) as runner:
+            self.last_generated_outputs = runner.run(
+                measure_noise, images | {"out_noise": out_noise}
+            )

@@ -9,12 +9,11 @@ import numpy as np
 from dipy_nlc.io.images import (
     check_same_grid,
     load_image,
-    load_labels,
-    load_mask,
     save_image,
 )
 from dipy_nlc.io.outputs import whole_outputs
 from dipy_nlc.io.paths import PathLike
+from dipy_nlc.io.regions import load_labels, load_mask
 from dipy_nlc.io.sidecars import write_sidecar
 from dipy_nlc.io.tables import write_table
 from dipy_nlc.study.messages import logger

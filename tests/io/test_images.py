@@ -108,20 +108,3 @@ def test_huge_headers_are_refused_unread(tmp_path, monkeypatch, shape, cause):
     (tmp_path / "dwi.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(99)))
     with pytest.raises(ValueError, match=cause):
         images.load_image(tmp_path / "dwi.nii.gz")
-
-
-def test_masks_must_share_the_grid(tmp_path):
-    scan = images.load_series(saved(tmp_path / "dwi.nii"))
-    mask = np.array(VALUES[..., 0] > 15000, np.float32)
-    mask[0, 0, 0] = np.nan
-    rounded = saved(tmp_path / "a.nii", mask, np.diag([1.0001, 1, 1, 1]))
-    np.testing.assert_array_equal(images.load_mask(rounded, scan), mask == 1)
-    with pytest.raises(ValueError, match=r"b\.nii: on another grid.*affines"):
-        images.load_mask(saved(tmp_path / "b.nii", mask, np.diag([-1, 1, 1, 1])), scan)
-
-
-def test_interpolated_labels_are_refused(tmp_path):
-    scan = images.load_series(saved(tmp_path / "dwi.nii"))
-    path = saved(tmp_path / "labels.nii", np.full((6, 5, 4), 1.5, np.float32))
-    with pytest.raises(ValueError, match="whole numbers"):
-        images.load_labels(path, scan)

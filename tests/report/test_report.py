@@ -9,8 +9,11 @@ import pytest
 from matplotlib.image import imread
 
 from dipy_nlc import NLCADCModel, plot_fit, trace_gradient_table
+from dipy_nlc.report.maps import Panel, draw_panels
 from dipy_nlc.report.quality import study_concerns
+from dipy_nlc.report.regions import Outlines, slices_through
 from dipy_nlc.report.slices import View
+from dipy_nlc.report.study import Thumbnail, colour_scales
 from dipy_nlc.simulation import abdomen, fibres
 from dipy_nlc.workflows import cli
 
@@ -89,9 +92,9 @@ def test_the_index_puts_failed_and_suspect_scans_first(study):
     page = Page(study / "index.html")
     assert not page.tags & {"script", "b"}
     assert page.text.index("y<b>") < page.text.index(HOSTILE)
-    targets = [study / unquote(link) for link in page.links]
+    targets = [study / unquote(link) for link in page.links if link[:5] != "data:"]
     assert all(path.is_file() for path in targets)
-    assert [path.parent.name for path in targets] == [HOSTILE] * 3 + ["a"] * 3
+    assert [path.parent.name for path in targets] == [HOSTILE, "a"]
 
 
 def test_a_report_without_a_noise_level_says_so(tmp_path, case):
@@ -157,3 +160,42 @@ def test_every_storage_order_is_shown_radiologically(codes):
     view = View.of(stored.affine, crop_to=None)
     assert view.cut(stored.get_fdata(), 0).tolist() == [[0] * 4, [0] * 4, [1, 0, 0, 0]]
     assert view.aspect == 2
+
+
+def test_maps_are_zoomed_to_regions_and_scaled_for_them():
+    values, mask = np.ones((100, 100, 3)), np.ones((100, 100, 3), bool)
+    values[40:44, 50:56, 2] = 50
+    regions = {"_$^$": np.nonzero(values > 1)}
+    assert slices_through(regions, 3) == [2]
+    panels, outlines = [Panel("x", values, "", "gray")], Outlines(regions, mask.shape)
+    figure = draw_panels(panels, mask, [2], None, outlines)
+    [image], [lines] = figure.axes[0].images, figure.axes[0].collections
+    assert max(image.get_array().shape) < 25
+    assert 50 <= image.get_clim()[1] < 60
+    rows, columns = np.nonzero(image.get_array() > 1)
+    corners = np.vstack(lines.get_segments())
+    assert corners.min(0).tolist() == [columns.min() - 0.5, rows.min() - 0.5]
+    assert corners.max(0).tolist() == [columns.max() + 0.5, rows.max() + 0.5]
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_report_names_its_subject_and_draws_each_region(tmp_path, case):
+    files = save(tmp_path / "volunteer 7" / "nifti", case.data, case.bvals)
+    regions = [tmp_path / f"{name}.nii" for name in (HOSTILE, "肝臓")]
+    for label, path in enumerate(regions, start=1):
+        nib.save(nib.Nifti1Image((case.labels == label) * 1.0, np.eye(4)), path)
+    options = ["--model", "adc", "--fit_method", "mle", "--out_dir", tmp_path]
+    assert cli.fit([*files, "--labels", *regions, *options]) == 0
+    page = Page(tmp_path / "report.html")
+    assert page.text.strip().startswith("volunteer 7 ·")
+    assert "Measured and fitted decay of each region" in page.images
+    assert HOSTILE in page.text
+    assert "script" not in page.tags
+
+
+def test_thumbnails_share_one_scale():
+    record = {"labels": {"D": "D"}, "units": {"D": "mm²/s"}}
+    maps = [{"D": Thumbnail(np.full((2, 2), D))} for D in (1e-3, 0.5e-3, 1e-3)]
+    top = colour_scales([record] * 3, maps)["D"].top
+    usual, low, again = (own["D"].png(top) for own in maps)
+    assert usual == again != low

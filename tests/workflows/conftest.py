@@ -1,5 +1,5 @@
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import nibabel as nib
@@ -32,6 +32,18 @@ class Result:
 @pytest.fixture(scope="session")
 def phantom():
     return abdomen(shape=(32, 32, 2), snr=40, n_coils=4)
+
+
+@pytest.fixture(scope="session")
+def abdomen_at():
+    """Return a function that simulates the abdomen at only some of its b-values."""
+
+    def simulate(bvals, **options):
+        case = abdomen(**options)
+        volumes = [case.bvals.tolist().index(b) for b in bvals]
+        return replace(case, data=case.data[..., volumes], bvals=case.bvals[volumes])
+
+    return simulate
 
 
 @pytest.fixture

@@ -29,6 +29,8 @@ def faulty_files(scan, save, phantom):
     for name, values in files.items():
         save(name, values)
     Path("cut.nii.gz").write_bytes(Path("dwi.nii.gz").read_bytes()[:9000])
+    Path("dwi.mif").touch()
+    Path("roi.nrrd").touch()
     Path("comma.bval").write_text(" ".join(["0", "12,5", *["800"] * 14]))
 
 
@@ -36,7 +38,10 @@ FILE_MISTAKES = {
     "none.nii dwi.bval": "none.nii: file not found",
     ". dwi.bval": "is a folder",
     "dwi.bval dwi.nii.gz": "dwi.bval: not a readable NIfTI",
-    "dwi.nii.gz body.nii": "body.nii: an image, where a text file",
+    "dwi.nii.gz body.nii --mask_files body.nii": "body.nii: an image, where a text",
+    "dwi.mif": "dwi.mif: .*mrconvert dwi.mif dwi.nii.gz",
+    "dwi.nii.gz dwi.bval roi.nrrd": "roi.nrrd: .*c3d roi.nrrd -o roi.nii.gz",
+    "dwi.nii.gz --series 3": "--series is for DICOM",
     "cut.nii.gz dwi.bval": "cut.nii.gz: .*truncated",
     "body.nii dwi.bval": "body.nii: a 3-D image",
     "blank.nii dwi.bval": "blank.nii: no voxel",
@@ -46,7 +51,6 @@ FILE_MISTAKES = {
     "dwi.nii.gz ms.bval": "ms.bval: .*ms/µm²",
     "dwi.nii.gz si.bval": "si.bval: .*s/m²",
     "dwi.nii.gz zeroed.bval": "dwi.nii.gz: .*4 5 .*written as 0",
-    "dwi.nii.gz dwi.bval small.nii": "small.nii: on another grid",
     "dwi.nii.gz dwi.bval empty.nii": "empty.nii: the mask is empty",
     "dwi.nii.gz dwi.bval --sigma small.nii": "small.nii: on another grid",
     "dwi.nii.gz dwi.bval --sigma empty.nii": "empty.nii: holds no sigma",
@@ -94,8 +98,7 @@ def assert_refused(result, cause):
 @pytest.mark.parametrize(("arguments", "cause"), FILE_MISTAKES.items())
 def test_every_command_refuses_a_faulty_file(run, arguments, cause):
     for command in ("fit", "correct", "noise"):
-        if (command, arguments) != ("noise", "dwi.nii.gz body.nii"):  # its mask
-            assert_refused(run(command, *arguments.split()), cause)
+        assert_refused(run(command, *arguments.split()), cause)
 
 
 @pytest.mark.usefixtures("faulty_files")

@@ -11,11 +11,12 @@ from dipy.workflows.docstring_parser import NumpyDocString
 
 from dipy_nlc import __version__
 from dipy_nlc.workflows import cli
+from dipy_nlc.workflows.bids import BidsFlow
 from dipy_nlc.workflows.correct import CorrectFlow
 from dipy_nlc.workflows.fit import FitFlow
 from dipy_nlc.workflows.noise import NoiseFlow
 
-COMMANDS = ("fit", "noise", "correct", "snr", "gfactor", "simulate")
+COMMANDS = ("fit", "bids", "noise", "correct", "snr", "gfactor", "simulate")
 ROOT = Path(__file__).parents[2]
 
 
@@ -27,7 +28,7 @@ def python(*arguments, **options):
     return done
 
 
-@pytest.mark.parametrize("flow", [FitFlow, NoiseFlow, CorrectFlow])
+@pytest.mark.parametrize("flow", [FitFlow, BidsFlow, NoiseFlow, CorrectFlow])
 def test_docstrings_match_signatures_as_dipys_parser_needs(flow):
     documented = NumpyDocString(inspect.getdoc(flow.run))["Parameters"]
     parameters = inspect.signature(flow().run).parameters

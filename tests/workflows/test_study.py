@@ -143,11 +143,11 @@ def test_resume_redoes_only_what_is_missing_or_changed(study, run):
 def test_broken_subjects_are_named_and_lose_their_stale_maps(study, run):
     Path("in/b/b").unlink()
     Path("in/d/dwi.nii").write_bytes(Path("in/d/dwi.nii").read_bytes()[:9000])
-    nib.save(nib.Nifti1Image(np.ones((3, 3, 3)), np.eye(4)), "in/e/labels.nii")
+    nib.save(nib.Nifti1Image(np.zeros((3, 3, 3)), np.eye(4)), "in/e/labels.nii")
     result = run("fit", *STUDY, "--resume", out="serial")
     assert result.status == 1
     assert result.err.endswith("3 of 5 subjects failed: b, d, e.\n")
-    for cause in ("no file of in/*/b", "truncated", "another grid"):
+    for cause in ("no file of in/*/b", "truncated", "is empty"):
         assert cause in result.err
     assert list(table("serial")) == ["a", "c"]
     assert list(Path("serial/d").iterdir()) == [Path("serial/d/superseded")]
@@ -166,6 +166,7 @@ def test_other_bvalues_get_another_network(study, fit):
     assert "2 sets of b-values" in fit(*pair, "--save_network", "n").err
     shared = fit(*pair)
     assert sorted(shared.json("study")["networks"].values()) == [["a"], ["b"]]
+    assert "highest b-values run from 1000 to 2000" in shared.err
     separate = fit(*pair, "--separate_networks")
     assert separate.files == {"a", "b", "study.json"}
     assert separate.map("b/adc").mean() == pytest.approx(

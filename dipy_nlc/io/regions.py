@@ -1,0 +1,150 @@
+"""Masks and regions as they were drawn, brought to a scan's grid."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import value_indices
+
+from dipy_nlc.io.grids import Grid, reorder, resample
+from dipy_nlc.io.images import grid_of, load_volume
+from dipy_nlc.io.paths import PathLike, naming
+from dipy_nlc.scan.scan import Regions, Scan
+
+LABELS = "labels"
+"""The role of a label image. A file that names its regions has "labels:<name>"."""
+
+_NOTABLE_SHARE = 0.1  # of a region, outside the scan
+_UNPLACED = (
+    "on another grid than the scan, and their affines do not say where both lie. Save "
+    "it again with the header of the image that it was drawn on; copying the scan's "
+    "affine would move or mirror it."
+)
+
+
+def load_mask(path: PathLike, like: Scan) -> NDArray[np.bool_]:
+    """Read a mask onto the grid of `like`: values above 0 are inside, NaN is not."""
+    image = load_volume(path)
+    with naming(path):
+        if not (image.data > 0).any():
+            raise ValueError("the mask is empty; no voxel is above 0.")
+        inside = (image.data > 0).astype(np.int32)
+        return _onto_grid(inside, image, like, "A mask", whole=False) > 0
+
+
+def load_labels(path: PathLike, like: Scan) -> NDArray[np.int32]:
+    """Read numbered regions onto the grid of `like`; 0 and NaN are no region."""
+    image = load_volume(path)
+    with naming(path):
+        return _onto_grid(_as_labels(image.data), image, like, "The label image")
+
+
+def load_regions(
+    files: Mapping[str, Path], like: Scan, names: Mapping[int, str]
+) -> Regions:
+    """Read the regions among a subject's files; ``names`` are those of labels."""
+    regions: Regions = {}
+    for role, path in files.items():
+        kind, _, title = role.partition(":")
+        if kind != LABELS:
+            continue
+        for name, voxels in _named_regions(path, like, title, names):
+            if name in regions:
+                raise ValueError(f"{path}: two regions would be named {name}.")
+            regions[name] = voxels
+    return regions
+
+
+def _named_regions(
+    path: Path, like: Scan, title: str, names: Mapping[int, str]
+) -> list[tuple[str | int, tuple[NDArray[np.intp], ...]]]:
+    image = load_volume(path)
+    with naming(path):
+        # BIDS's dseg numbers its regions, even where a subject has only one.
+        binary = (
+            bool(title)
+            and "_dseg." not in path.name
+            and np.unique(image.data[image.data > 0]).size == 1
+        )
+        labels = (image.data > 0).astype(np.int32) if binary else _as_labels(image.data)
+        what = f"The region {title}" if title else "The label image"
+        found = value_indices(_onto_grid(labels, image, like, what), ignore_value=0)
+    if binary:
+        return [(title, found[1])]
+    return [
+        (names.get(int(label), f"{title} {label}" if title else int(label)), voxels)
+        for label, voxels in found.items()
+    ]
+
+
+def _as_labels(data: NDArray[np.float32]) -> NDArray[np.int32]:
+    values = np.nan_to_num(data, nan=0, posinf=-1, neginf=-1)
+    labels = np.rint(values)
+    # Some tools store labels with a scale slope, which leaves them nearly whole.
+    tolerance = 0.01 if labels.any() else 0
+    whole = np.abs(values - labels).max() <= tolerance
+    if not whole or labels.min() < 0 or labels.max() > 2**24:
+        raise ValueError(
+            f"labels must be whole numbers from 0 to {2**24}. Give them as they were "
+            "drawn, before any interpolation."
+        )
+    if not labels.any():
+        raise ValueError("the label image is empty; no voxel is above 0.")
+    return labels.astype(np.int32)
+
+
+def _onto_grid(
+    labels: NDArray[np.int32], image: Scan, like: Scan, what: str, *, whole: bool = True
+) -> NDArray[np.int32]:
+    """Move labels to a scan's grid; if ``whole``, warn of parts that it lacks."""
+    source, target = grid_of(image), grid_of(like)
+    if source.matches(target):
+        return labels
+    if not (_is_placed(image) and _is_placed(like)):
+        raise ValueError(_UNPLACED)
+    if (reordered := reorder(labels, source, target)) is not None:
+        return np.ascontiguousarray(reordered)
+    if _lost_its_header(source, target):
+        raise ValueError(_UNPLACED)
+    places = source.indices_in(target, np.argwhere(labels))
+    outside = ((places < -0.5) | (places > np.subtract(target.shape, 0.5))).any(1)
+    moved = resample(labels, source, target)
+    if outside.all() and not moved.any():
+        raise ValueError(
+            "does not overlap the scan. Is it of this subject and this examination?"
+        )
+    drawn, which = np.unique(labels[labels > 0], return_inverse=True)
+    if (lost := np.setdiff1d(drawn, moved)).size:
+        listed = f"label {' '.join(map(str, lost[:10]))}" if drawn[1:].size else "it"
+        raise ValueError(
+            f"resampling would lose a region, as {listed} fills most of no voxel of "
+            "the scan. Draw it larger, or on the scan."
+        )
+    note = (
+        f"{what} was on another grid, and is resampled by its affine. Motion and "
+        "distortion are not corrected, so check its outline."
+    )
+    missed = np.bincount(which, outside) / np.bincount(which)
+    if whole and missed.max() > _NOTABLE_SHARE:
+        part = f"label {drawn[missed.argmax()]}" if drawn[1:].size else "it"
+        note += f" The scan misses {missed.max():.0%} of {part}."
+    warnings.warn(note, stacklevel=2)
+    return moved
+
+
+def _is_placed(image: Scan) -> bool:
+    coded = image.header["qform_code"] or image.header["sform_code"]
+    return bool(
+        coded and np.isfinite(image.affine).all() and np.linalg.det(image.affine)
+    )
+
+
+def _lost_its_header(source: Grid, target: Grid) -> bool:
+    """Return whether an affine looks like one that a script gave to a bare array."""
+    if source.shape == target.shape and not source.affine[:3, 3].any():
+        return True
+    affines = source.affine, target.affine
+    turned = any((affine[:3, :3] < 0).any() for affine in affines)
+    return turned and any(np.array_equal(affine, np.eye(4)) for affine in affines)

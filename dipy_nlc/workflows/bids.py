@@ -1,0 +1,137 @@
+"""``dipy_bids_nlc``: the BIDS App."""
+
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from dipy_nlc.io.bids import Derivatives, find_bids_scans, read_participants
+from dipy_nlc.io.paths import PathLike
+from dipy_nlc.io.subjects import pair_files
+from dipy_nlc.study.bids_outputs import check_derivative, fitted_models, model_label
+from dipy_nlc.study.bids_subjects import bids_subjects, ready
+from dipy_nlc.study.runner import Runner
+from dipy_nlc.workflows.base import NLCWorkflow
+from dipy_nlc.workflows.fit import FitFlow
+from dipy_nlc.workflows.fit_options import fit_plan, fit_settings
+from dipy_nlc.workflows.inputs import RUNNING, as_list, gather_inputs
+
+Run = TypeVar("Run", bound=Callable[..., None])
+
+_FIT = inspect.signature(FitFlow.run).parameters
+# BIDS says what the scans and the maps are called.
+_SHARED = [
+    name
+    for name in _FIT
+    if name not in ("self", "input_files", "series", "join", "subject")
+    and (name == "out_table" or not name.startswith("out_"))
+]
+
+
+def _with_fit_options(run: Run) -> Run:
+    """Put the options of `FitFlow` in the signature and docstring that DIPY parses."""
+    signature = inspect.signature(run)
+    *own, _ = signature.parameters.values()
+    shared = [_FIT[x].replace(kind=inspect.Parameter.KEYWORD_ONLY) for x in _SHARED]
+    cast(Any, run).__signature__ = signature.replace(parameters=own + shared)
+    text = inspect.getdoc(FitFlow.run) or ""
+    entries = {x[1]: x[0] for x in re.finditer(r"^(\w+) : .*(\n    .*)*", text, re.M)}
+    documented = [entries.get(name, "") for name in _SHARED]
+    run.__doc__ = "\n".join([inspect.getdoc(run) or "", *documented])
+    return run
+
+
+class BidsFlow(NLCWorkflow):
+    """Fit the diffusion scans of a BIDS dataset."""
+
+    @classmethod
+    def get_short_name(cls) -> str:
+        """Return the prefix of this flow's options in a combined workflow."""
+        return "nlc_bids"
+
+    @_with_fit_options
+    def run(
+        self,
+        bids_dir: PathLike,
+        output_dir: PathLike,
+        analysis_level: str,
+        *,
+        participant_label: Sequence[str] | None = None,
+        session_label: Sequence[str] | None = None,
+        derivatives: Sequence[PathLike] | None = None,
+        **given: Any,
+    ) -> None:
+        """Fit the diffusion scans of a BIDS dataset, and write a derivative dataset.
+
+        The participant level writes maps and reports, and the group level one table
+        and an index. The options from --bvalues_files on are those of dipy_fit_nlc.
+
+        Parameters
+        ----------
+        bids_dir : string
+            The dataset.
+        output_dir : string
+            The folder of the results, such as derivatives/dipy_nlc in the dataset.
+        analysis_level : string
+            participant or group.
+        participant_label : variable string, optional
+            The participants to take, as in 01 02; all by default.
+        session_label : variable string, optional
+            The sessions to take; all by default.
+        derivatives : variable string, optional
+            Folders with masks and regions, named *_mask, *_label-NAME_mask or *_dseg.
+        """
+        if unknown := given.keys() - set(_SHARED):
+            raise TypeError(
+                f"run() got an unexpected keyword argument {min(unknown)!r}"
+            )
+        if analysis_level not in ("participant", "group"):
+            raise ValueError(
+                f"The level is participant or group, not {analysis_level}."
+            )
+        root, out_dir = (
+            Path(x).expanduser().absolute() for x in (bids_dir, output_dir)
+        )
+        options = {name: x.default for name, x in _FIT.items()} | given
+        settings = fit_settings(options)
+        check_derivative(out_dir, root)
+        labels = as_list(participant_label), as_list(session_label)
+        scans = find_bids_scans(root, *labels)
+        # These load PyTorch, which --help need not.
+        from dipy_nlc.study.bids import ParticipantFits, summarise_group
+        from dipy_nlc.study.summaries import summary_paths
+
+        model = model_label(settings.model)
+        if analysis_level == "group":
+            fitted = fitted_models(out_dir)
+            if len(fitted) == 1 and settings.model == _FIT["model"].default:
+                [model] = fitted
+            if fitted and model not in fitted:
+                raise ValueError(
+                    f"{out_dir}: holds {' and '.join(fitted)}; choose with --model."
+                )
+            report = not options["skip_report"]
+            paths = summary_paths(out_dir, options["out_table"], report=report)
+            summarise_group(
+                list(bids_subjects(root, scans, model).values()),
+                read_participants(root),
+                paths,
+                force=self._force_overwrite or options["resume"],
+            )
+            self.last_generated_outputs = paths
+            return
+        inputs = gather_inputs(options)
+        folders = [Path(folder).expanduser() for folder in as_list(derivatives)]
+        subjects = bids_subjects(root, scans, model, Derivatives(folders, out_dir))
+        paired = pair_files(subjects, inputs.files, inputs.labels)
+        runner = Runner(
+            [ready(subject, wants_bvecs=inputs.wants_bvecs) for subject in paired],
+            settings,
+            out_dir,
+            is_study=True,
+            force=self._force_overwrite,
+            **{name: options[name] for name in RUNNING},
+        )
+        fits = ParticipantFits(runner, **fit_plan(options), is_part=any(labels))
+        self.last_generated_outputs = fits.run()
