@@ -11,7 +11,8 @@ from peer_fitters import PARAMETERS, Array, Task
 
 from dipy_nlc import estimate_noise, trace_gradient_table
 from dipy_nlc.io.gradients import read_bvals
-from dipy_nlc.io.images import load_labels, load_series
+from dipy_nlc.io.images import load_series
+from dipy_nlc.io.regions import load_labels
 from dipy_nlc.noise.body import body_mask
 from dipy_nlc.simulation import Phantom, abdomen, patient, uniform
 

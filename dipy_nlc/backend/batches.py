@@ -1,7 +1,6 @@
 """Tensors with voxels on their last axis, and computing on them batch by batch."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -49,7 +48,7 @@ def _mapped(change: Callable[[Tensor], Tensor], tree: Any, count: int) -> Any:
         return change(tree) if tree.shape[-1:] == (count,) else tree
     parts = [_mapped(change, part, count) for part in _parts(tree)]
     if isinstance(tree, PerVoxel):
-        return replace(tree, **dict(zip(vars(tree), parts, strict=True)))  # type: ignore[type-var]
+        return type(tree)(*parts)
     return type(tree)(parts) if parts else tree
 
 

@@ -14,7 +14,7 @@ from dipy_nlc.backend.devices import CPU, DeviceWarning, choose_device, memory_s
 Result = TypeVar("Result")
 
 # On a CPU, a batch should stay in the caches, and a portion near 1 GB.
-_BATCH_PER_THREAD, _CPU_PORTION = 2**17, 2**26
+_BATCH_PER_THREAD, _CPU_PORTION = 2**17, 2**25
 _LARGEST_BATCH, _SMALLEST_BATCH = 2**24, 2**14
 _PORTION_IN_BATCHES = 64
 _BYTES_PER_VALUE = 2560  # of a batch: its temporaries and its portion, with a margin

@@ -180,7 +180,10 @@ class Scatter:
         voxels, fit, marks = plain.voxels, plain.fit, plain.marks.clone()
         judge, values = partial(self._weights, equation), 2 * len(voxels.signals)
         least = in_batches(
-            lambda own, free: judge(own, free, None)[0].amin(0), voxels, fit.mean, values=values
+            lambda own, free: judge(own, free, None)[0].amin(0),
+            voxels,
+            fit.mean,
+            values=values,
         )
         index = (least < _CLEAN_WEIGHT).nonzero()[:, 0]
         if not len(index):

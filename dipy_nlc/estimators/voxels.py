@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dipy_nlc.backend.batches import PerVoxel
-from dipy_nlc.likelihood.bessel import ScaledBessel
 from dipy_nlc.likelihood.losses import ZERO_IN_SIGMAS
+from dipy_nlc.likelihood.quick_bessel import QuickBessel
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Voxels(PerVoxel):
     sigma : Tensor, shape (volumes or 1, voxels)
     brightness : Tensor, shape (1, voxels)
         The log of each voxel's unit over the typical one of its scan.
-    bessel : ScaledBessel or None
-        Of order N - 1, which broadcasts against ``signals``. None for Gaussian noise.
+    bessel : QuickBessel or None
+        None for Gaussian noise.
     weights : Tensor, shape (volumes, voxels)
         The share of its likelihood that each sample keeps: 1 unless it scatters more
         than noise does. Unlike a larger sigma, a weight leaves the floor where it is.
@@ -32,7 +32,7 @@ class Voxels(PerVoxel):
     signals: Tensor
     sigma: Tensor
     brightness: Tensor
-    bessel: ScaledBessel | None
+    bessel: QuickBessel | None
     weights: Tensor
 
     @classmethod
@@ -48,7 +48,7 @@ class Voxels(PerVoxel):
         brightness = torch.zeros_like(sigma[:1]) if brightness is None else brightness
         if n_coils is None:
             return cls(signals, sigma, brightness, None, weights)
-        bessel = ScaledBessel.of(n_coils - 1, float(n_coils.min()) - 1)
+        bessel = QuickBessel.of(n_coils)
         return cls(signals.clamp_min(0), sigma, brightness, bessel, weights)
 
     @classmethod
@@ -67,7 +67,7 @@ class Voxels(PerVoxel):
         if (n_coils == n_coils[:1]).all():
             n_coils = n_coils[:1]
         if (n_coils == n_coils[:, :1]).all():
-            n_coils = n_coils[:, :1] if len(n_coils) > 1 else n_coils[0, 0]
+            n_coils = n_coils[:, :1]
         gaussian = all(batch.bessel is None for batch in batches)
         brightness = torch.cat([batch.brightness for batch in batches], dim=1)
         pooled = cls.measured(signals, sigma, None if gaussian else n_coils, brightness)
@@ -89,7 +89,7 @@ class Voxels(PerVoxel):
         """N; above the floor, Gaussian noise is that of half a coil."""
         if self.bessel is None:
             return self.sigma.new_full((), 0.5)
-        return self.bessel.order + 1
+        return self.bessel.n_coils
 
     def loss(self, predicted: Tensor) -> Tensor:
         """Return each voxel's negative log-likelihood, less a constant.

@@ -8,17 +8,15 @@ and nothing branches on the argument.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.polynomial import Polynomial
-from numpy.polynomial.polynomial import polyder
 from torch import Tensor
 
-from dipy_nlc.backend.batches import PerVoxel
+from dipy_nlc.backend.plan import plan_for
 
 # The raised order that n Debye terms need, by n, for an error of 1e-4 in the logarithm.
 _SINGLE_PRECISION_ORDERS = {2: 7.0, 3: 4.0, 4: 3.0}
@@ -26,21 +24,10 @@ _DOUBLE_PRECISION_ORDERS = {4: 30.0}  # and for 1e-9
 _DEBYE_TERMS = 4
 
 
-@dataclass(frozen=True)
-class _Expansion:
-    """The steps down from the raised order, and Debye's polynomials u_k(p).
-
-    ``table`` holds the coefficient of p**power in u_k, by [power, k], and then that in
-    its derivative.
-    """
-
-    steps: int
-    table: Tensor
-
-
 @cache
 @torch.inference_mode(False)
-def _debye_table(terms: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _debye_coefficients(terms: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the coefficient of p**power in Debye's polynomial u_k, by [power, k]."""
     p = Polynomial([0.0, 1.0])
     polynomial = Polynomial([1.0])
     table = np.zeros((3 * terms + 1, terms + 1))
@@ -50,74 +37,75 @@ def _debye_table(terms: int, dtype: torch.dtype, device: torch.device) -> Tensor
             p**2 * (1 - p**2) * polynomial.deriv() / 2
             + ((1 - 5 * p**2) * polynomial).integ() / 8
         )
-    return torch.tensor(np.r_[table, polyder(table)], dtype=dtype, device=device)
+    return torch.tensor(table, dtype=dtype, device=device)
 
 
-@dataclass(frozen=True)
-class ScaledBessel(PerVoxel):
-    """J(z) = I_order(z) exp(-z) / z**order, which is finite and positive at z = 0."""
+class ScaledBessel:
+    """J(z) = I_order(z) exp(-z) / z**order, which is finite and positive at z = 0.
 
-    order: Tensor
-    _expansion: _Expansion
+    Parameters
+    ----------
+    order : Tensor
+        Above -1. It broadcasts against z, and sets the precision and the device.
+    least_order : float
+        A lower limit on ``order``. High orders need fewer steps, and reading the
+        limit from the tensor would stall a GPU.
+    """
 
-    @classmethod
-    def of(cls, order: Tensor, least_order: float = -1.0) -> "ScaledBessel":
-        """Return the function of some orders.
-
-        Parameters
-        ----------
-        order : Tensor
-            Above -1. It broadcasts against z, and sets the precision and the device.
-        least_order : float
-            A lower limit on ``order``. High orders need fewer steps, and reading the
-            limit from the tensor would stall a GPU.
-        """
+    def __init__(self, order: Tensor, least_order: float = -1.0) -> None:
         double = order.dtype == torch.float64
         orders = _DOUBLE_PRECISION_ORDERS if double else _SINGLE_PRECISION_ORDERS
         terms = min([n for n in orders if least_order >= orders[n]] + [_DEBYE_TERMS])
-        steps = max(0, math.ceil(orders[terms] - least_order))
-        table = _debye_table(terms, order.dtype, order.device)
-        return cls(order, _Expansion(steps, table))
-
-    def to(self, device: torch.device) -> "ScaledBessel":
-        """Return the same function on ``device``."""
-        expansion = replace(self._expansion, table=self._expansion.table.to(device))
-        return ScaledBessel(self.order.to(device), expansion)
+        self.order = order
+        self._steps = max(0, math.ceil(orders[terms] - least_order))
+        self._raised = order + self._steps
+        self._squared = self._raised**2
+        self._doubled = [2 * (self._raised - step) for step in range(self._steps)]
+        powers = torch.stack([self._raised**-k for k in range(terms + 1)])
+        table = _debye_coefficients(terms, order.dtype, order.device)
+        self._series = torch.tensordot(table, powers, 1).unbind()
+        self._series_slope = [k * c for k, c in enumerate(self._series)][1:]
 
     def log(self, z: Tensor) -> Tensor:
         """Return log J(z) for z >= 0, differentiable in z and in the order."""
-        if z.requires_grad and torch.is_grad_enabled() and not self.order.requires_grad:
-            return _LogWithKnownSlope.apply(z, self)[0]
-        return self._evaluate(z, with_ratio=False)[0]
+        if self.order.requires_grad:
+            return self._evaluate(z, with_ratio=False)[0]
+        if z.requires_grad and torch.is_grad_enabled():
+            return LogWithKnownSlope.apply(z, self)[0]
+        return self._in_chunks(z, with_ratio=False)[0]
 
     def log_and_ratio(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Return log J(z), and I_(order + 1)(z) / I_order(z), which rises to 1."""
-        log, ratio = self._evaluate(z, with_ratio=True)
+        log, ratio = self._in_chunks(z, with_ratio=True)
         return log, ratio
 
+    def _in_chunks(self, z: Tensor, *, with_ratio: bool) -> list[Tensor]:
+        if self.order.ndim or not z.is_cpu or z.numel() <= plan_for(z.device).batch:
+            return self._evaluate(z, with_ratio=with_ratio)
+        parts = [
+            self._evaluate(part, with_ratio=with_ratio)
+            for part in z.reshape(-1).split(plan_for(z.device).batch)
+        ]
+        return [torch.cat(part).view(z.shape) for part in zip(*parts, strict=True)]
+
     def _evaluate(self, z: Tensor, *, with_ratio: bool) -> list[Tensor]:
-        steps, table = self._expansion.steps, self._expansion.table
-        raised, terms = self.order + steps, table.shape[1]
-        powers = torch.stack([raised**-k for k in range(terms)])
-        coefficients = torch.tensordot(table, powers, 1).unbind()
-        z_squared, squared = z * z, raised * raised
-        root = (z_squared + squared).sqrt_()
-        p = raised / root
-        shifted = root + raised
-        scale = _horner(coefficients[: 3 * terms - 2], p)
-        if with_ratio or steps:
+        z_squared = z * z
+        root = (z_squared + self._squared).sqrt_()
+        p = self._raised / root
+        shifted = root + self._raised
+        scale = _horner(self._series, p)
+        if with_ratio or self._steps:
             # The ratio over z, from the derivative of the expansion.
-            bend = _horner(coefficients[3 * terms - 2 :], p)
-            bend = bend.mul_(p).div_(scale).add_(0.5)
+            bend = _horner(self._series_slope, p).mul_(p).div_(scale).add_(0.5)
             shrink = shifted.reciprocal()
             reduced = torch.addcdiv(shrink, bend, root * root, value=-1)
-            for step in range(steps):
-                growth = torch.addcmul(2 * (raised - step), z_squared, reduced)
+            for doubled in self._doubled:
+                growth = torch.addcmul(doubled, z_squared, reduced)
                 reduced = growth.reciprocal()
                 scale = (scale * growth).mul_(shrink)
         log = (scale * scale).div_(root).log_().sub_(math.log(2 * math.pi)).mul_(0.5)
         log.addcmul_(self.order, shifted.log(), value=-1)
-        log.addcdiv_(squared, root + z)
+        log.addcdiv_(self._squared, root + z)
         return [log, z * reduced] if with_ratio else [log]
 
 
@@ -130,15 +118,17 @@ def _horner(coefficients: Sequence[Tensor], x: Tensor) -> Tensor:
     return total
 
 
-class _LogWithKnownSlope(torch.autograd.Function):
+class LogWithKnownSlope(torch.autograd.Function):
     """log J, whose derivative, the ratio less one, comes with its value."""
 
     @staticmethod
-    def forward(z: Tensor, bessel: ScaledBessel) -> tuple[Tensor, Tensor]:
+    def forward(z: Tensor, bessel: Any) -> tuple[Tensor, Tensor]:
+        """Return ``bessel.log_and_ratio(z)``."""
         return bessel.log_and_ratio(z)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Keep the ratio."""
         z, ctx.bessel = inputs
         ctx.save_for_backward(z, output[1])
         ctx.mark_non_differentiable(output[1])
@@ -148,6 +138,7 @@ class _LogWithKnownSlope(torch.autograd.Function):
     def backward(
         ctx: Any, gradient: Tensor | None, _: None
     ) -> tuple[Tensor | None, None]:
+        """Return the gradient in z."""
         if gradient is None:
             return None, None
         z, ratio = ctx.saved_tensors

@@ -40,7 +40,7 @@ def log_density(
     m = measured / sigma
     # Subtracting before scaling keeps float32 accurate at high SNR.
     deviation = (measured - signal) / sigma
-    bessel = ScaledBessel.of(n_coils - 1, least_order).log(m * (signal / sigma))
+    bessel = ScaledBessel(n_coils - 1, least_order).log(m * (signal / sigma))
     return torch.xlogy(2 * n_coils - 1, m) - sigma.log() - 0.5 * deviation**2 + bessel
 
 

@@ -24,7 +24,9 @@ def column(values: ArrayLike) -> Tensor:
 
 def decay(exponent: Tensor) -> Tensor:
     """Return exp(exponent), short of the denormal numbers that stall a CPU."""
-    return (exponent * math.log2(math.e)).clamp_(-40, 40).exp2_()
+    bits = exponent * math.log2(math.e)
+    bits.detach().clamp_(-40, 40)  # unseen by autograd, where the slope is nil anyway
+    return bits.exp2_()
 
 
 class SignalEquation(nn.Module, ABC):

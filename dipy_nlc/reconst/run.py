@@ -59,7 +59,7 @@ def voxel_by_voxel(
 ) -> Results:
     """Yield the places, units and results of the mask's voxels, and mark bad ones."""
     device = estimator.device
-    for index in batches(reader.mask, _portion_voxels(reader, estimator) // 4 + 1):
+    for index in batches(reader.mask, _portion_voxels(reader, estimator)):
         if batch := reader.read(index, device, maps.status):
             tissue = torch.from_numpy(reader.tissue[batch.index]).to(device)
             around = partial(reader.surroundings, batch.index)

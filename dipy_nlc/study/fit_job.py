@@ -157,7 +157,7 @@ def _warn_of_unsampled(model: Any) -> None:
     equation = ScalarEquation(
         model.signal_model, model.gtab.bvals, model.bounds, model.fixed
     )
-    for parameter in equation.unsampled:
+    for parameter in equation.unsampled.values():
         warnings.warn(
             f"{parameter.label} is undetermined, as it needs b-values between 0 and "
             f"{1 / parameter.bounds[0]:.0f} besides the lowest, and this scan has "
