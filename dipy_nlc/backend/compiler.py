@@ -17,6 +17,10 @@ Result = TypeVar("Result")
 _OPTIONS: Any = {
     "cpp.enable_floating_point_contract_flag": "fast",
     "assert_indirect_indexing": False,
+    # Computing a value twice is cheaper than storing it for every sample.
+    "realize_reads_threshold": 64,
+    "realize_acc_reads_threshold": 64,
+    "realize_opcount_threshold": 200,
 }
 
 _MOST_FORMS = 64  # of one function, for different models, protocols and noise

@@ -46,14 +46,20 @@ def _cards() -> list[torch.device]:
     return [torch.device("cuda", (first + k) % count) for k in range(count)]
 
 
-def choose_device(name: str) -> torch.device:
-    """Return the device of that name; for "auto", a GPU that works or else the CPU."""
+def parse_device(name: str) -> torch.device:
+    """Return the device that a name asks for first, whether or not it is there."""
     try:
         device = torch.device("cuda" if name == "auto" else name)
     except (RuntimeError, TypeError):
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}.")
+    return device
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the device of that name; for "auto", a GPU that works or else the CPU."""
+    device = parse_device(name)
     if device.type == "cpu":
         return CPU
     faults = []

@@ -76,6 +76,11 @@ def plan_for(device: torch.device) -> Plan:
     return plan if plan and plan.device == device else Plan.of(device)
 
 
+def repays_compiling(samples: int, device_type: str) -> bool:
+    """Return whether fitting this many saves the time that loading kernels takes."""
+    return samples >= _WORTH_COMPILING[device_type]
+
+
 def run_planned(
     work: Callable[[torch.device], Result],
     device_name: str,
@@ -97,7 +102,7 @@ def run_planned(
     """
 
     def first_plan(device: torch.device) -> Plan:
-        large = samples >= _WORTH_COMPILING[device.type]
+        large = repays_compiling(samples, device.type)
         return Plan.of(device, large if compiled is None else compiled)
 
     plan = first_plan(choose_device(device_name))

@@ -8,7 +8,6 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
-import psutil
 from nibabel.filebasedimages import ImageFileError
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
@@ -17,6 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from dipy_nlc.io.formats import conversion_advice
 from dipy_nlc.io.grids import Grid
+from dipy_nlc.io.memory import available_memory
 from dipy_nlc.io.paths import PathLike, existing_file
 from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.scan import Scan
@@ -198,7 +198,7 @@ def _check_size(path: Path, proxy: Any) -> None:
     if count > MAX_VALUES:
         raise ValueError(f"{claim}, over the limit of {MAX_VALUES:,}.")
     needed = count * (proxy.dtype.itemsize + np.dtype(np.float32).itemsize)
-    available = psutil.virtual_memory().available
+    available = available_memory()
     if needed > available:
         raise ValueError(
             f"{claim}, which need {needed / 1e9:.1f} GB of memory; "

@@ -15,6 +15,7 @@ _AMPLITUDES = (0.01, 0.03, 0.1, 0.3, 1.0)  # of the longest wave, in log sigma
 _SLICE_STIFFNESS = (1.0, 0.1)  # a slab may be thin or as thick as it is wide
 _OUTLIER_ABOVE, _OUTLIER_BELOW = 3.0, 6.0  # errors; signal and motion only add
 _UNIFORM_WITHIN = 0.03
+_NEGLIGIBLE = 1e-3  # the readings' information on a wave, over the prior's
 _ROUNDS = 5
 
 
@@ -127,7 +128,11 @@ def fit_field(
 
 def _solve(normal: Floats, moment: Floats, prior: Floats) -> tuple[float, Floats]:
     """Return the log evidence and the weights."""
-    factor = cho_factor(normal * np.outer(prior, prior) + np.eye(len(prior)))
-    weights, diagonal = prior * cho_solve(factor, prior * moment), np.diag(factor[0])
-    evidence = moment @ weights / 2 - np.log(diagonal).sum()
-    return evidence, weights
+    # Most waves are too short for these readings to move, and each costs cubic time.
+    seen = prior**2 * normal.diagonal() > _NEGLIGIBLE
+    scale, weights = prior[seen], np.zeros_like(prior)
+    factor = cho_factor(
+        normal[seen][:, seen] * np.outer(scale, scale) + np.eye(len(scale))
+    )
+    weights[seen] = scale * cho_solve(factor, scale * moment[seen])
+    return moment @ weights / 2 - np.log(np.diag(factor[0])).sum(), weights

@@ -1,11 +1,15 @@
 """Fit the subjects of a command: plan, train, fit, then write the table and index."""
 
+import math
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from dipy_nlc.backend.devices import parse_device
+from dipy_nlc.backend.plan import repays_compiling
+from dipy_nlc.io.images import read_grid
 from dipy_nlc.io.outputs import retire_outputs, whole_outputs
 from dipy_nlc.io.sidecars import read_sidecar
 from dipy_nlc.io.subjects import Subject
@@ -18,6 +22,8 @@ from dipy_nlc.study.networks import network_name, noise_cache, train_group
 from dipy_nlc.study.runner import Runner
 from dipy_nlc.study.settings import describe_files
 from dipy_nlc.study.summaries import STUDY, summary_paths, write_summaries
+
+_STUDY_MARGIN = 20  # half of an image is air, and each of some ten workers starts up
 
 
 @dataclass
@@ -94,6 +100,9 @@ class Fits:
     def _plan(self, subject: Subject) -> dict[str, str | Path]:
         """Find a subject's network, and return the names of its outputs."""
         runner, settings = self.runner, self.runner.settings
+        if runner.scheduler:  # only the cluster's workers need have the device
+            parse_device(settings.options.get("device", "auto"))
+            settings = settings.with_options(device="cpu")
         model, network = subjects_model(subject.files, settings), self.network
         has_network = model.fit_method in NETWORK_METHODS
         if runner.is_study and has_network and not (network or self.separate_networks):
@@ -182,7 +191,13 @@ class Fits:
 
     def _fit(self, cache: Path) -> None:
         runner, jobs = self.runner, {}
+        # By the whole study, so that resuming it or adding workers changes no map.
+        grids = (read_grid(job.files["dwi"]) for job in runner.jobs.values())
+        samples = sum(math.prod(grid.shape) * volumes for grid, volumes in grids)
+        is_large = runner.is_study and repays_compiling(samples // _STUDY_MARGIN, "cpu")
         for name, job in runner.jobs.items():
+            if is_large:
+                job = replace(job, settings=job.settings.with_options(compiled=True))
             if not (runner.resume and is_finished(job)):
                 noise = noise_cache(job, cache)["out_noise"]
                 cached = {"noise": noise} if noise.exists() else {}

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,11 +59,16 @@ class Settings:
         gtab = as_gradient_table(acquisition)
         return kind(gtab, progress=progress, **self.options)
 
+    def with_options(self, **options: Any) -> "Settings":
+        """Return the settings with these further options of the model."""
+        return replace(self, options=self.options | options)
+
     def describe(self) -> dict[str, Any]:
-        """Return the settings as one flat record, without folders or the device."""
+        """Return the settings as one flat record, without folders or how to compute."""
         record = asdict(self)
         record |= record.pop("levels") | record.pop("options")
-        record.pop("device", None)
+        for name in ("device", "compiled"):
+            record.pop(name, None)
         if self.vector_length is None:
             del record["vector_length"]
         file, _, name = self.model.rpartition(":")

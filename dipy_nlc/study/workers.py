@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
+from joblib.externals.loky.backend import get_context
 
 from dipy_nlc.study.messages import describe_failure, logger
 
@@ -65,6 +66,15 @@ def open_workers(n_jobs: int, scheduler: str | None) -> Iterator[RunJobs]:
             pool.close()
 
 
+def _sit_down(arrivals: Any, workers: int) -> None:
+    """Give a new worker its turn among the GPUs, and its share of their memory."""
+    from dipy_nlc.backend.devices import take_seat  # which loads PyTorch
+
+    with arrivals.get_lock():
+        take_seat(arrivals.value, workers)
+        arrivals.value += 1
+
+
 def _attempt(task: Task, job: Any) -> Outcome:
     import torch  # not at the top, where --help would wait for it
 
@@ -101,6 +111,8 @@ class _Pool:
                 self._executor = ProcessPoolExecutor(
                     self._workers,
                     timeout=_IDLE_SECONDS,
+                    initializer=_sit_down,
+                    initargs=(get_context().Value("i", 0), self._workers),
                     env=dict.fromkeys(_THREAD_VARIABLES, "1"),
                 )
             try:
