@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import dipy_nlc.simulation as simulation
     import dipy_nlc.snr as snr
+    from dipy_nlc.backend.devices import DeviceWarning
     from dipy_nlc.likelihood.distribution import NoncentralChi
     from dipy_nlc.likelihood.losses import NLCLoss, RicianLoss
     from dipy_nlc.models.description import Parameter, SignalModel
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 __version__ = version("dipy_nlc")
 
 __all__ = [
+    "DeviceWarning",
     "HiddenFloorWarning",
     "MisfitWarning",
     "NLCADCModel",
@@ -56,6 +58,7 @@ __all__ = [
 
 # Names load on first use, so that a command's --help does not wait for PyTorch.
 _MODULE_OF = {
+    "DeviceWarning": "backend.devices",
     "HiddenFloorWarning": "noise.estimate",
     "MisfitWarning": "reconst.verdict",
     "NLCADCModel": "reconst.adc",

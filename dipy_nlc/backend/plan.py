@@ -1,6 +1,7 @@
 """How much to compute at once, and whether to compile. Only this module decides."""
 
 import gc
+import logging
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -18,7 +19,7 @@ _BATCH_PER_THREAD, _CPU_PORTION = 2**17, 2**25
 _LARGEST_BATCH, _SMALLEST_BATCH = 2**24, 2**14
 _PORTION_IN_BATCHES = 64
 _BYTES_PER_VALUE = 2560  # of a batch: its temporaries and its portion, with a margin
-_WORTH_COMPILING = {"cpu": 8 * 10**6, "cuda": 10**8}  # samples
+_WORTH_COMPILING = {"cpu": 15 * 10**6, "cuda": 10**8}  # samples
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,10 @@ def run_planned(
         return Plan.of(device, large if compiled is None else compiled)
 
     plan = first_plan(choose_device(device_name))
+    if plan.compiled:
+        logging.getLogger(__name__).info(
+            "Using torch.compile, which the first time takes up to three minutes."
+        )
     while True:
         token = _current.set(plan)
         try:

@@ -100,9 +100,9 @@ class Level:
         self._grid, self._axes = lattice.grid, lattice.axes
         self._offsets = lattice.offsets * 2**number
         self._guide, self._columns = guide, len(columns)
-        self._rows = nn.functional.pad(
-            columns.T, (0, -len(columns) % _VECTOR)
-        ).contiguous()
+        count, width = columns.shape[1], -(-len(columns) // _VECTOR) * _VECTOR
+        self._rows = columns.new_zeros(count, width)
+        self._rows[:, : len(columns)] = columns.T
 
     def ring(self, kernel: Tensor, cells: Tensor, own: Tensor) -> Tensor:
         """Return the weighted sums of some voxels' neighbours, as (columns, voxels).

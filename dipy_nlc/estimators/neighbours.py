@@ -5,6 +5,7 @@ posterior under that prior is exact. A last step gives back what the prior took.
 """
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -34,7 +35,8 @@ from dipy_nlc.models.standard import StandardScale
 
 # The most steps in each round of training, and whether they move the kernel too.
 _LESSONS = ((30, True), (40, True), (100, False))
-_BATCH, _VOXELS_PER_STEP = 1024, 60
+_BATCH = 1024
+_VOXELS_FOR_ALL_STEPS = 20_000  # fewer voxels have less to teach, as their root
 _SHARING = 12  # how many neighbours share a voxel's motion
 _PREDICTION_VALUES = 32
 
@@ -105,7 +107,7 @@ class Neighbourhood:
         for most, with_kernel in _LESSONS:
             params = self._next(network, pools)
             pools, levels = self._pool(network, params)
-            steps = min(most, count // _VOXELS_PER_STEP)
+            steps = math.ceil(most * min(1, count / _VOXELS_FOR_ALL_STEPS) ** 0.5)
             batches = torch.randint(count, (steps, _BATCH), generator=generator)
             others = in_batches(
                 lambda *own: (

@@ -15,6 +15,7 @@ from dipy_nlc.models.equation import SignalEquation, column
 
 _MOST_STEPS = 48
 _FIRST_DAMPING = 0.1
+_UNSEEN = 1e30  # nats: the value and the promise before the first step
 _LONGEST_STEP = 2.0
 NEGLIGIBLE_GAIN = 0.1  # nats, or under half a standard deviation
 
@@ -61,12 +62,12 @@ class Search(PerVoxel):
         size, count = free.shape
         return cls(
             free,
-            free.new_full((count,), torch.inf),
-            free.new_full((size, count), torch.nan),
+            free.new_full((count,), _UNSEEN),
+            torch.zeros_like(free),
             free.new_full((size, size, count), torch.nan),
             free.new_full((count,), 5 * _FIRST_DAMPING),
             torch.zeros_like(free),
-            free.new_full((count,), 1e30),
+            free.new_full((count,), _UNSEEN),
         )
 
 
@@ -90,17 +91,20 @@ def scoring_step(
     )
     stiffness, offset = weight / equation.width**2, free - equation.centre
     value = loss + 0.5 * (stiffness * offset**2).sum(0)
-    gain, promise = search.value - value, search.promise * shortening
-    going = search.promise > tolerance
+    gradient = gradient + stiffness * offset
     # Near the optimum, float32 resolves the gradient far better than the value.
-    better = going & (gain > -1e-6 * search.value.abs())
+    fall, rounding = search.value - value, 1e-6 * search.value.abs()
+    gain = ((search.gradient + gradient) * search.step).sum(0) * shortening / 2
+    gain = gain.clamp(fall - rounding, fall + rounding)
+    going, promise = search.promise > tolerance, search.promise * shortening
+    better = going & (gain > 0)
     smooth = better & (gain > promise / 4) & (shortening == 1)
     damping = torch.where(
         smooth, search.damping / 5, 4 * search.damping + 2e-2 * promise
     )
     damping = damping.where(going, search.damping)
     free, value = free.where(better, search.free), value.where(better, search.value)
-    gradient = (gradient + stiffness * offset).where(better, search.gradient)
+    gradient = gradient.where(better, search.gradient)
     hessian = (information + diagonal(stiffness)).where(better, search.hessian)
     damped = Gaussian(free, cholesky(hessian + diagonal(damping.expand_as(free))))
     step = damped.times_covariance(gradient)

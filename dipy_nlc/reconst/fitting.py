@@ -19,9 +19,7 @@ from dipy_nlc.estimators.storage import Trained
 from dipy_nlc.estimators.training import LEAST_VOXELS_FOR_PRIOR, train
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.models.directions import DirectionalEquation, with_directions
-from dipy_nlc.models.equation import SignalEquation
 from dipy_nlc.models.scalar import ScalarEquation
-from dipy_nlc.noise.estimate import HiddenFloorWarning, estimate_noise
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.reconst import run
 from dipy_nlc.reconst.fit import FitSettings, NLCFit
@@ -31,7 +29,6 @@ from dipy_nlc.reconst.regions import region_maps
 from dipy_nlc.reconst.sample import sample_voxels
 from dipy_nlc.reconst.status import Status
 from dipy_nlc.reconst.verdict import MisfitWarning, judge
-from dipy_nlc.scan.checks import check_series
 
 if TYPE_CHECKING:
     from dipy_nlc.reconst.model import NLCModel
@@ -42,36 +39,12 @@ _PROGRESS: dict[str, Any] = {
     "leave": False,
     "delay": 1,
 }
-_LITTLE_SAY = 0.05
+_LITTLE_SAY = 0.2
 _UNKNOWN_SIGMA = (
     "Sigma is unknown, so the fit is plain least squares: the noise floor stays in, "
     "and there is no uncertainty (std is NaN). Give sigma, a noise_scan or a "
     "noise_mask if you can."
 )
-
-
-def settle_noise(
-    model: "NLCModel[Any]",
-    series: NDArray[Any],
-    noise: NoiseEstimate | None,
-    equation: SignalEquation,
-) -> NoiseEstimate:
-    """Check a series, and return its noise, estimated unless it is given."""
-    check_series(series, model.gtab)
-    if noise is None:
-        # Least squares leaves the floor in, whether or not it is found.
-        action: Any = "ignore" if model.loss == "mse" else None
-        with warnings.catch_warnings(action=action, category=HiddenFloorWarning):
-            noise = estimate_noise(
-                series, model.gtab, sigma=model.sigma, n_coils=model.n_coils
-            )
-    if noise.source == "tissue" and series.ndim < 3:
-        if isinstance(equation, ScalarEquation):
-            equation = with_directions(equation, np.nan_to_num(model.gtab.bvecs))
-        # With no volume to spare, what looks like noise may be this model's own decay.
-        if series.shape[-1] <= len(equation.centre):
-            noise = replace(noise, base_sigma=np.nan, source="none")
-    return noise.for_data(series.shape)
 
 
 class Fitting:

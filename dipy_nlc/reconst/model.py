@@ -28,7 +28,8 @@ from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.reconst import run
 from dipy_nlc.reconst.fit import NLCFit
-from dipy_nlc.reconst.fitting import Fitting, settle_noise
+from dipy_nlc.reconst.fitting import Fitting
+from dipy_nlc.reconst.opening import open_scan
 from dipy_nlc.reconst.options import (
     as_voxel_size,
     check_choice,
@@ -36,10 +37,8 @@ from dipy_nlc.reconst.options import (
     check_shells,
     check_signal_model,
 )
-from dipy_nlc.reconst.reader import VoxelReader
 from dipy_nlc.reconst.regions import as_labels
 from dipy_nlc.scan.acquisition import Acquisition
-from dipy_nlc.scan.arrays import as_mask, as_series
 from dipy_nlc.scan.gradients import check_bvals
 
 LOSSES = ("nlc", "rician", "mse")
@@ -194,18 +193,8 @@ class NLCModel(ReconstModel, Generic[Fit]):
         compiled: bool | None = False,
     ) -> Result:
         """Check a scan, settle its noise, and work with the estimator that suits it."""
-        series = as_series(data, len(self._groups))
-        mask = as_mask(mask, series.shape[:-1])
         equation = self._equation(self._acquisition.table(directional=self.directional))
-        noise = settle_noise(self, series, noise, equation)
-        reader = VoxelReader(
-            np.atleast_2d(series),
-            np.atleast_1d(mask),
-            noise,
-            self.gtab.bvals,
-            self._groups,
-            self.loss,
-        )
+        reader = open_scan(self, data, mask, noise, equation, self._groups)
         if method == "variational" and not reader.noise_known:
             method = "mle"  # with no sigma, nothing says how far to trust a prior
         return run_planned(
@@ -213,7 +202,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
                 Fitting(self, reader, self._estimator(method, device), method)
             ),
             self.device,
-            int(np.count_nonzero(mask)) * reader.volumes,
+            int(np.count_nonzero(reader.mask)) * reader.volumes,
             compiled,
         )
 

@@ -70,9 +70,9 @@ def _sit_down(arrivals: Any, workers: int) -> None:
     """Give a new worker its turn among the GPUs, and its share of their memory."""
     from dipy_nlc.backend.devices import take_seat  # which loads PyTorch
 
-    with arrivals.get_lock():
-        take_seat(arrivals.value, workers)
-        arrivals.value += 1
+    number = arrivals.get()
+    arrivals.put(number + 1)
+    take_seat(number, workers)
 
 
 def _attempt(task: Task, job: Any) -> Outcome:
@@ -108,11 +108,13 @@ class _Pool:
         waiting = self._waiting = dict(jobs)
         while waiting:
             if self._executor is None:
+                arrivals = get_context().SimpleQueue()  # holds the next worker's number
+                arrivals.put(0)
                 self._executor = ProcessPoolExecutor(
                     self._workers,
                     timeout=_IDLE_SECONDS,
                     initializer=_sit_down,
-                    initargs=(get_context().Value("i", 0), self._workers),
+                    initargs=(arrivals, self._workers),
                     env=dict.fromkeys(_THREAD_VARIABLES, "1"),
                 )
             try:

@@ -85,8 +85,9 @@ def test_each_worker_has_a_seat_of_its_own(tmp_path):
     assert seats in ({(0, 2), (1, 2)}, {(0, 1)})  # the second, with a single core
 
 
-def test_batches_are_halved_until_they_fit(cards):
+def test_batches_are_halved_until_they_fit(cards, monkeypatch):
     cards.append(None)
+    monkeypatch.setattr(plan.gc, "collect", lambda: None)
     tried = []
 
     def work(device, most):

@@ -204,16 +204,10 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_maps(study, run):
     assert_same_as_serial(result.folder)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_only_a_clusters_workers_need_the_device(study, run):
-    distributed = pytest.importorskip("distributed")
-    with distributed.LocalCluster(
-        n_workers=1, processes=False, host="127.0.0.1", dashboard_address=None
-    ) as cluster:
-        options = ("--scheduler", cluster.scheduler_address, "--device", "cuda")
-        result = run("fit", *STUDY, *options, out="gpu")
-    assert "Sampling tissue" in result.out
-    assert "cuda is not available" in result.out + result.err
+    assert "not available" in run("fit", *STUDY, "--device", "cuda:99").err
+    options = "--device", "cuda:99", "--scheduler", "nonsense://"
+    assert "Dask" in run("fit", *STUDY, *options).err  # past the plan, which is checked
 
 
 def test_a_job_that_kills_its_process_stops_no_other():
