@@ -1,26 +1,27 @@
-"""Measure the accuracy figures of the manual, as Markdown tables.
+"""Measure the accuracy figures of the manual, and write its tables.
 
-    python benchmarks/accuracy.py [ivim lesions regions noise tensor kurtosis
+    python benchmarks/accuracy.py [ivim lesions lists noise tensor kurtosis
                                    volunteers]
 
-Each phantom is drawn with three seeds, and a cell holds the range or the worst of them.
+Each phantom is drawn with three seeds, and a cell holds the mean or the worst of them.
 The volunteers need DIPY_NLC_REAL_DATA.
 """
 
-import argparse
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import nibabel as nib
 import numpy as np
+import tables
 from dipy.core.gradients import gradient_table
 from dipy.denoise.localpca import mppca
 from dipy.reconst.dki import DiffusionKurtosisModel
 from dipy.reconst.dti import TensorModel
 from numpy.typing import ArrayLike, NDArray
+from tables import Table
 
 import dipy_nlc as nlc
 from dipy_nlc.noise.body import body_mask
@@ -29,16 +30,12 @@ from dipy_nlc.simulation import TISSUES, Phantom, abdomen, fibres, uniform
 
 SEEDS = (0, 1, 2)
 NAMES = {"D": "D", "f": "perfusion_fraction", "D_star": "D_star"}
-Table = Iterator[list[str]]
 
 
-def spans(values: ArrayLike, digits: int = 1) -> str:
-    """Write each column of (seeds, columns) as its range."""
-    columns = np.reshape(values, (len(values), -1)).T
-    ends = [
-        dict.fromkeys(f"{x:.{digits}f}" for x in (c.min(), c.max())) for c in columns
-    ]
-    return " / ".join(" to ".join(pair) for pair in ends)
+def means(values: ArrayLike, digits: int = 1) -> str:
+    """Write the mean of each column of (seeds, columns)."""
+    columns = np.reshape(values, (len(values), -1))
+    return "/".join(f"{x:.{digits}f}" for x in columns.mean(0))
 
 
 def inside(phantom: Phantom) -> NDArray:
@@ -78,7 +75,7 @@ def ivim() -> Table:
     """Score the default fit, given the true noise."""
     yield [
         "Phantom",
-        "RMSE of D / f / D*, %",
+        "RMSE of D/f/D*, %",
         "Covered, %",
         "Worst tissue's D, %",
         "Seed effect",
@@ -107,7 +104,7 @@ def ivim() -> Table:
                     np.abs(tissue_errors(phantom, result.D, phantom.truth["D"])).max()
                 )
         tissue = f"{max(worst):.1f}" if worst else ""
-        yield [name, spans(rmse), spans(covered), tissue, f"{np.max(between):.2f}"]
+        yield [name, means(rmse), means(covered), tissue, f"{np.max(between):.2f}"]
 
 
 def lesions() -> Table:
@@ -125,14 +122,14 @@ def lesions() -> Table:
             tissues = TISSUES | {"lesion": (*values, outline)}
             phantoms = [abdomen(tissues=tissues, seed=seed) for seed in SEEDS]
             row.append(
-                spans([tissue_errors(p, fit(p).D, p.truth["D"])[-1] for p in phantoms])
+                means([tissue_errors(p, fit(p).D, p.truth["D"])[-1] for p in phantoms])
             )
         yield row
 
 
-def regions() -> Table:
+def lists() -> Table:
     """Fit a few liver voxels at a time."""
-    yield ["Liver voxels", "Draws", "RMSE of D / f / D*, %", "Least squares"]
+    yield ["Liver voxels", "Draws", "RMSE of D/f/D*, %", "Least squares"]
     phantom = abdomen()
     liver = np.flatnonzero(phantom.labels == 2)
     rng = np.random.default_rng(0)
@@ -149,7 +146,7 @@ def regions() -> Table:
         yield [
             str(size),
             str(draws),
-            *(spans([rms(np.hstack(e))]) for e in (ours, squares)),
+            *(means([rms(np.hstack(e))]) for e in (ours, squares)),
         ]
 
 
@@ -185,11 +182,7 @@ def noise() -> Table:
     """Score the noise estimate and the default fit, with the noise estimated."""
     yield [
         "`abdomen(...)`",
-        "Then",
-        "Sigma, %",
-        "N, %",
-        "Floor, %",
-        "Sigma within 10%",
+        "Sigma/N/floor, %",
         "Worst tissue's D, %",
     ]
     peak = {"snr": 25, "n_coils": 2, "peak": 2}
@@ -218,15 +211,18 @@ def noise() -> Table:
             rows.append(
                 [
                     *(100 * np.abs(ratios - 1)),
-                    -100 * np.mean(np.abs(sigma - 1) < 0.1),
                     np.abs(D).max(),
                 ]
             )
-        cells = [f"{abs(value):.1f}" for value in np.max(rows, axis=0)]
+        *levels, worst = (f"{value:.1f}" for value in np.max(rows, axis=0))
         if change is denoised:  # its sigma and N describe what is left of the noise
-            cells[0] = cells[1] = cells[3] = ""
+            levels[:2] = "", ""
         settings = ", ".join(f"{key}={value}" for key, value in options.items())
-        yield [f"`{settings}`", change.__name__ if change else "", *cells]
+        yield [
+            f"`{settings}`" + (f", {change.__name__}" if change else ""),
+            "/".join(levels),
+            worst,
+        ]
 
 
 def tensor() -> Table:
@@ -239,7 +235,7 @@ def tensor() -> Table:
         "Direction error, °",
         "Bias at b = 2000, sigma",
     ]
-    for n_coils in (1, 8, 16):
+    for n_coils in (1, 8):
         rows: dict[str, list] = {
             "raw, DIPY": [],
             "corrected, DIPY": [],
@@ -306,7 +302,7 @@ def volunteers() -> Table:
         "Least squares",
         "Liver f",
         "Spread of organs' D",
-        "Odd against even: D / f / D*",
+        "Odd against even: D/f/D*",
     ]
     folder = Path(os.environ["DIPY_NLC_REAL_DATA"], "abdomen")
     for name in ("volunteer1", "volunteer2", "volunteer3"):
@@ -351,29 +347,9 @@ def volunteers() -> Table:
         yield [
             name[-1],
             *(f"{x:.2f}" for x in values),
-            spans([scatter[0] / scatter[1]], 2),
+            means([scatter[0] / scatter[1]], 2),
         ]
 
 
-def print_table(rows: Table) -> None:
-    """Print rows as Markdown, each as soon as it is known."""
-    for number, row in enumerate(rows):
-        rule = "" if number else "\n" + "| --- " * len(row) + "|"
-        print(f"| {' | '.join(row)} |{rule}", flush=True)
-    print()
-
-
-def main() -> None:
-    """Print the tables that are asked for."""
-    tables = {
-        table.__name__: table
-        for table in (ivim, lesions, regions, noise, tensor, kurtosis, volunteers)
-    }
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tables", nargs="*", default=tables, help=", ".join(tables))
-    for name in parser.parse_args().tables:
-        print_table(tables[name]())
-
-
 if __name__ == "__main__":
-    main()
+    tables.main(__doc__, ivim, lesions, lists, noise, tensor, kurtosis, volunteers)

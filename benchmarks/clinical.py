@@ -1,18 +1,19 @@
 """Score the default fit on a textured patient, scanned as clinics do.
 
-    python benchmarks/clinical.py [scans sources snr regions]
+    python benchmarks/clinical.py [scans sources livers regions]
 
 The noise is always estimated from the scan. Each cell is the mean of three seeds.
 """
 
-import argparse
 import warnings
 from typing import Any
 
 import numpy as np
-from accuracy import SEEDS, Table, print_table
+import tables
+from accuracy import SEEDS
 from dipy.core.gradients import GradientTable, gradient_table
 from numpy.typing import NDArray
+from tables import Table
 
 import dipy_nlc as nlc
 from dipy_nlc.simulation import Phantom, patient
@@ -107,7 +108,7 @@ def score(scan: Phantom, **options: Any) -> NDArray:
 
 def cell(values: NDArray, digits: int = 1) -> str:
     """Join numbers with slashes."""
-    return " / ".join(f"{value:.{digits}f}" for value in np.ravel(values))
+    return "/".join(f"{value:.{digits}f}" for value in np.ravel(values))
 
 
 def scans() -> Table:
@@ -116,7 +117,7 @@ def scans() -> Table:
         "Scan",
         "Organ D",
         "Least squares",
-        "RMSE of D / f / D*",
+        "RMSE of D/f/D*",
         "Least squares",
         "Covered",
     ]
@@ -131,7 +132,7 @@ def scans() -> Table:
 
 def sources() -> Table:
     """Tell what the likelihood gains from what the priors gain, on the plain scan."""
-    yield ["Loss", "Prior", "RMSE of D / f / D*", "Organ D / f / D*"]
+    yield ["Loss", "Prior", "RMSE of D/f/D*", "Organ D/f/D*"]
     priors = {
         "None": {"fit_method": "mle"},
         "Scan-wide": {"neighbours": False},
@@ -149,7 +150,7 @@ def sources() -> Table:
         yield [loss, prior, cell(rmse), cell(organ)]
 
 
-def snr() -> Table:
+def livers() -> Table:
     """Compare the liver of the same patients at SNR 10 and 30."""
     yield ["SNR 10 over SNR 30", "Liver D, %", "Liver f, %"]
     changes = []
@@ -178,15 +179,6 @@ def regions() -> Table:
     yield [f"{100 * x:+.1f}" for x in np.mean(errors, 0)]
 
 
-def main() -> None:
-    """Print the tables that are asked for."""
-    tables = {x.__name__: x for x in (scans, sources, snr, regions)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("tables", nargs="*", default=tables, help=", ".join(tables))
-    warnings.simplefilter("ignore", nlc.MisfitWarning)  # least squares earns it
-    for name in parser.parse_args().tables:
-        print_table(tables[name]())
-
-
 if __name__ == "__main__":
-    main()
+    warnings.simplefilter("ignore", nlc.MisfitWarning)  # least squares earns it
+    tables.main(__doc__, scans, sources, livers, regions)

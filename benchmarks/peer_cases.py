@@ -17,9 +17,9 @@ from dipy_nlc.noise.body import body_mask
 from dipy_nlc.simulation import Phantom, abdomen, patient, uniform
 
 REAL_DATA = "DIPY_NLC_REAL_DATA"
-ORGANS = {"Pancreas": 1, "Liver": 2, "Kidney": 3, "Spleen": 4}
+ORGANS = {"Liver": 2, "Spleen": 4}
 _DISPLAY_UNITS = np.array([1e3, 1, 1e3])
-_EACH = " / ".join(PARAMETERS)
+_EACH = "/".join(PARAMETERS)
 
 Row = dict[str, str]
 
@@ -30,19 +30,17 @@ class Case:
 
     Attributes
     ----------
-    caption : str
     tasks : list of Task
     scored : list of ndarray of bool
         For each task, the voxels of its mask that count.
     score : callable
-        Makes a table's row from a fitter's maps and those of our default. Both are
-        lists with D, f and D* of each task, of shape (3, ...), NaN where not fitted.
+        Makes a table's row from a fitter's maps: D, f and D* of each task, of shape
+        (3, ...), NaN where not fitted.
     """
 
-    caption: str
     tasks: list[Task]
     scored: list[Array]
-    score: Callable[[list[Array], list[Array] | None], Row]
+    score: Callable[[list[Array]], Row]
 
     def subsets(self, most_voxels: int | None) -> Iterator[Task]:
         """Yield the tasks, each cut to a fixed random sample of its scored voxels."""
@@ -57,10 +55,10 @@ class Case:
 
 
 def _joined(values: Array, spec: str) -> str:
-    return " / ".join(format(value, spec) for value in values)
+    return "/".join(format(value, spec) for value in values)
 
 
-def _against_truth(truth: Array, maps: list[Array], ours: list[Array] | None) -> Row:
+def _against_truth(truth: Array, maps: list[Array]) -> Row:
     fitted = np.isfinite(maps[0]).all(0)
     truth = truth[:, fitted]
 
@@ -72,8 +70,6 @@ def _against_truth(truth: Array, maps: list[Array], ours: list[Array] | None) ->
 
     row = {f"Bias of {_EACH}": _joined(errors(maps[0]).mean(1), "+.1f")}
     row["RMSE"] = rmse(maps[0])
-    if ours is not None:
-        row["Our RMSE on its voxels"] = rmse(ours[0])
     return row
 
 
@@ -84,17 +80,10 @@ def simulated(make: Callable[..., Phantom], **settings: object) -> Case:
     sigma = float(np.median(phantom.sigma))
     task = Task(phantom.data, mask, phantom.bvals, sigma, phantom.n_coils)
     truth = np.array([phantom.truth[name] for name in ("D", "f", "D_star")])
-    arguments = ", ".join(f"{name}={value!r}" for name, value in settings.items())
-    caption = (
-        f"`{make.__name__}({arguments})`. Bias and RMSE are in percent of the mean "
-        "true value."
-    )
-    return Case(caption, [task], [mask], partial(_against_truth, truth))
+    return Case([task], [mask], partial(_against_truth, truth))
 
 
-def _repeatability(
-    labels: list[Array], maps: list[Array], ours: list[Array] | None
-) -> Row:
+def _repeatability(labels: list[Array], maps: list[Array]) -> Row:
     def halves(found: list[Array]) -> Array:
         """Return the organs' voxels of all volunteers, as (2, 3, voxels)."""
         organs = [
@@ -110,15 +99,13 @@ def _repeatability(
     fitted = np.isfinite(halves(maps)).all((0, 1))
     pair = halves(maps)[..., fitted]
     row = {f"Variation of {_EACH}": variation(pair)}
-    if ours is not None:
-        row["Ours on its voxels"] = variation(halves(ours)[..., fitted])
     # A flat map would repeat perfectly, and would have no correlation.
     correlations = [np.corrcoef(both)[0, 1] for both in pair.swapaxes(0, 1)]
     row["Correlation"] = _joined(np.array(correlations), ".2f")
     organ_of = np.concatenate([image[image > 0] for image in labels])[fitted]
     for organ, label in ORGANS.items():
         means = pair[..., organ_of == label].mean((0, 2)) * _DISPLAY_UNITS
-        row[organ] = "{:.2f} / {:.2f} / {:.0f}".format(*means)
+        row[organ] = "{:.2f}/{:.2f}/{:.0f}".format(*means)
     return row
 
 
@@ -138,13 +125,7 @@ def volunteers() -> Case:
             has_signal = data[..., half][..., bvals[half] == 0].any(-1)
             tasks.append(Task(data[..., half], body & has_signal, bvals[half]))
             scored.append(has_signal & (organs > 0))
-    caption = (
-        "One slice of three volunteers, with odd and even volumes fitted apart and the "
-        "noise unknown. Variation is the standard deviation between a voxel's two "
-        "fits, in percent of the mean, and correlation is between those fits, both "
-        f"over the organs. Organ means are {_EACH}, with diffusivities in 1e-3 mm²/s."
-    )
-    return Case(caption, tasks, scored, partial(_repeatability, labels))
+    return Case(tasks, scored, partial(_repeatability, labels))
 
 
 CASES: Mapping[str, Callable[[], Case]] = {
@@ -154,5 +135,4 @@ CASES: Mapping[str, Callable[[], Case]] = {
     "rician": partial(simulated, abdomen, n_coils=1),
     "high-snr": partial(simulated, abdomen, snr=200, n_coils=1),
     "volunteers": volunteers,
-    "million": partial(simulated, abdomen, shape=(256, 256, 32)),
 }

@@ -77,15 +77,12 @@ class Fitter:
     title : str
     fit : callable
         From a ``Task`` to D, f and D*, of shape (3, voxels), in mm²/s.
-    module : str
-        The module that it needs.
     most_voxels : int or None
         The size of the subset that a slow fitter gets.
     """
 
     title: str
     fit: Callable[[Task], Array]
-    module: str = "dipy_nlc"
     most_voxels: int | None = None
 
 
@@ -234,35 +231,32 @@ def _within_bounds(found: Any) -> Array:
     return np.clip(np.transpose(found), LOW, HIGH).T
 
 
-_OSIPI = "original.OGC_AmsterdamUMC.LSQ_fitting"
-
 OURS = {
     "variational": Fitter("NLC variational", partial(_fit_ours, method="variational")),
     "alone": Fitter(
         "NLC variational, no neighbours", partial(_fit_ours, neighbours=False)
     ),
-    "autoencoder": Fitter("NLC autoencoder", partial(_fit_ours, method="autoencoder")),
     "mle": Fitter("NLC mle", partial(_fit_ours, method="mle")),
     "unaided": Fitter(
-        "NLC default, noise not given", partial(_fit_ours, noise_given=False)
+        "NLC variational, noise estimated", partial(_fit_ours, noise_given=False)
     ),
 }
 PEERS = {
-    "ivimnet": Fitter("IVIM-NET", _fit_ivimnet, "IVIMNET.deep"),
-    "dmipy": Fitter("dmipy-fit, NLC loss", _fit_dmipy, "dmipy_fit", 200),
-    "dipy": Fitter("DIPY IvimModel", partial(_fit_dipy, adjusted=False), "dipy", 2000),
+    "ivimnet": Fitter("IVIM-NET", _fit_ivimnet),
+    "dmipy": Fitter("dmipy-fit, NLC loss", _fit_dmipy, 200),
+    "dipy": Fitter("DIPY IvimModel", partial(_fit_dipy, adjusted=False), 2000),
     "dipy-adjusted": Fitter(
-        "DIPY IvimModel, adjusted", partial(_fit_dipy, adjusted=True), "dipy", 1000
+        "DIPY IvimModel, adjusted", partial(_fit_dipy, adjusted=True), 1000
     ),
-    "mppca": Fitter("MP-PCA, then least squares", _fit_denoised, "dipy"),
+    "mppca": Fitter("MP-PCA, then least squares", _fit_denoised),
     "ivim-mri": Fitter("ivim-mri, spatial prior", _fit_ivim_mri),
     "osipi-lsq": Fitter(
-        "OSIPI least squares", partial(_fit_osipi, method="least squares"), _OSIPI, 2000
+        "OSIPI least squares", partial(_fit_osipi, method="least squares"), 2000
     ),
     "osipi-segmented": Fitter(
-        "OSIPI segmented", partial(_fit_osipi, method="segmented"), _OSIPI, 2000
+        "OSIPI segmented", partial(_fit_osipi, method="segmented"), 2000
     ),
     "osipi-bayesian": Fitter(
-        "OSIPI Bayesian", partial(_fit_osipi, method="Bayesian"), _OSIPI, 400
+        "OSIPI Bayesian", partial(_fit_osipi, method="Bayesian"), 400
     ),
 }

@@ -1,44 +1,209 @@
-"""Time the loss, the fits and the noise estimate, and measure their memory.
+"""Time the fits beside other packages', and write the tables of doc/speed.md.
 
-    python benchmarks/speed.py [--device cuda] [--largest 1000000]
+    python benchmarks/speed.py [million growth small correction loss gpu]
 
-Each fit runs in a process of its own. Run nothing else meanwhile.
+Large fits run in processes of their own. Run nothing else meanwhile. The table "small"
+needs IVIM-NET, from benchmarks/requirements.txt, and "gpu" needs CUDA.
 """
 
-import argparse
+import io
 import multiprocessing
+import os
 import resource
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
+import tables
 import torch
+from peer_fitters import OURS, PEERS, Task
 from scipy import special
+from tables import Table
 
-from dipy_nlc import NLCIVIMModel, NLCLoss, estimate_noise, trace_gradient_table
-from dipy_nlc.simulation import abdomen
+from dipy_nlc import NLCIVIMModel, NLCLoss, correct_noise_floor, trace_gradient_table
+from dipy_nlc.simulation import abdomen, patient
 
+METHODS = ("variational", "mle")
 SAMPLES = 10**6
 
 
-def best_time(call: Callable[[], object], repeats: int) -> float:
-    """Return the shortest of several runs, in seconds."""
-    times = []
+def seconds(call: Callable[[], object], repeats: int = 1) -> float:
+    """Return the shortest of some runs, with their messages hidden."""
+    times, hidden = [], io.StringIO()
     for _ in range(repeats):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+        with (
+            redirect_stdout(hidden),
+            redirect_stderr(hidden),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
     return min(times)
 
 
-def time_losses(n_coils: int) -> list[float]:
-    """Return the times of our loss, SciPy's and a Rician one, with their gradients."""
+class Timing(NamedTuple):
+    """Each fit's seconds in one process, and its peak MB: in all, and beyond arrays."""
+
+    voxels: int
+    seconds: list[float]
+    peak: float
+    working: float
+
+
+def _time_fits(scan: Path, fits: int, options: dict[str, Any]) -> Timing:
+    with np.load(scan) as arrays:
+        data, mask, bvals = (arrays[name] for name in ("data", "mask", "bvals"))
+    model = NLCIVIMModel(trace_gradient_table(bvals), progress=False, **options)
+    held = []
+
+    def fit() -> None:
+        found = model.fit(data, mask)
+        maps = found.status, found.residual, found.log_likelihood, *found.std.values()
+        held.append(sum(x.nbytes for x in (data, mask, found.model_params, *maps)))
+
+    times = [seconds(fit) for _ in range(fits)]
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return Timing(int(mask.sum()), times, peak / 1e6, (peak - held[0]) / 1e6)
+
+
+def in_new_process(call: Callable[..., Any], *args: Any) -> Any:
+    """Return a call's result from a process of its own, so that its memory is too."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(call, *args).result()
+
+
+def time_fits(scan: Path, fits: int, **options: Any) -> Timing:
+    """Fit a scan several times in a new process, with the noise estimated."""
+    return in_new_process(_time_fits, scan, fits, {"device": "cpu"} | options)
+
+
+def _save_scan(path: Path, large: bool) -> None:
+    phantom = abdomen(shape=(256, 256, 32))
+    data, mask = phantom.data, phantom.labels > 0
+    if large:
+        places = np.ix_(
+            *(np.arange(n) % k for n, k in zip((512, 512, 80), mask.shape, strict=True))
+        )
+        data, mask = data[places], mask[places]
+    np.savez(path, data=data, mask=mask, bvals=phantom.bvals)
+
+
+@contextmanager
+def large_scan(*, ten_million: bool = False) -> Iterator[Path]:
+    """Yield the file of an abdomen with a million voxels of tissue, or of ten."""
+    with TemporaryDirectory() as folder:
+        in_new_process(_save_scan, Path(folder, "scan.npz"), ten_million)
+        yield Path(folder, "scan.npz")
+
+
+@contextmanager
+def empty_compile_cache() -> Iterator[None]:
+    """Let new processes start from no compiled kernel."""
+    with (
+        TemporaryDirectory() as folder,
+        patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=folder),
+    ):
+        yield
+
+
+def dipy_seconds_per_voxel() -> float:
+    """Return the pace of DIPY's IVIM fit, in the same tissue."""
+    phantom = abdomen()
+    some = (phantom.labels > 0) & (
+        np.random.default_rng(0).random(phantom.labels.shape) < 0.03
+    )
+    return (
+        seconds(partial(PEERS["dipy"].fit, Task(phantom.data, some, phantom.bvals)), 2)
+        / some.sum()
+    )
+
+
+def million() -> Table:
+    """Time a million voxels with each state of the compiler."""
+    yield [
+        "Method",
+        "Eager, s",
+        "Cold cache",
+        "Warm cache",
+        "Later fits",
+        "Times DIPY",
+        "Peak MB",
+    ]
+    with large_scan() as scan:
+        for method in METHODS:
+            eager = time_fits(scan, 1, fit_method=method, compiled=False)
+            with empty_compile_cache():
+                cold, warm = (time_fits(scan, n, fit_method=method) for n in (1, 3))
+            first, later = warm.seconds[0], min(warm.seconds[1:])
+            dipy = dipy_seconds_per_voxel() * warm.voxels
+            times = (f"{x:.1f}" for x in (*eager.seconds, *cold.seconds, first, later))
+            ratios = f"{dipy / first:.0f}, later {dipy / later:.0f}"
+            yield [method, *times, ratios, f"{max(cold.peak, warm.peak):.0f}"]
+
+
+def growth() -> Table:
+    """Compare ten million voxels with one, in a new process with a warm cache."""
+    yield ["Method", "Voxels", "µs a voxel", "MB beyond data and maps"]
+    with large_scan() as small, large_scan(ten_million=True) as large:
+        for method in METHODS:
+            time_fits(small, 1, fit_method=method)
+            for scan in (small, large):
+                found = time_fits(scan, 1, fit_method=method)
+                pace = 1e6 * found.seconds[0] / found.voxels
+                yield [
+                    method,
+                    f"{found.voxels:,}",
+                    f"{pace:.1f}",
+                    f"{found.working:.0f}",
+                ]
+
+
+def small() -> Table:
+    """Time the default fit beside IVIM-NET's; slices are the median of five."""
+    yield ["Scan", "Voxels", "Default, s", "IVIM-NET, s"]
+    for name, shape, count in (
+        ("One slice", (100, 100, 1), 5),
+        ("Eight", (96, 96, 8), 1),
+    ):
+        scans = [patient(shape=shape, seed=seed) for seed in range(count)]
+        tasks = [Task(scan.data, scan.labels > 0, scan.bvals) for scan in scans]
+        times = [
+            [seconds(partial(x.fit, task)) for x in (OURS["unaided"], PEERS["ivimnet"])]
+            for task in tasks
+        ]
+        yield [
+            name,
+            f"{tasks[0].mask.sum():,}",
+            *(f"{x:.1f}" for x in np.median(times, 0)),
+        ]
+
+
+def correction() -> Table:
+    """Time ``correct_noise_floor`` on 48 x 48 x 16 voxels."""
+    yield ["Volumes", "Seconds"]
+    for volumes in (30, 300):
+        scan = patient(shape=(48, 48, 16), bvals=np.linspace(0, 1000, volumes))
+        correct = partial(
+            correct_noise_floor, scan.data, trace_gradient_table(scan.bvals)
+        )
+        yield [str(volumes), f"{seconds(correct):.1f}"]
+
+
+def _time_losses(n_coils: int) -> list[float]:
     rng = np.random.default_rng(0)
     v = rng.uniform(0.5, 30, SAMPLES).astype(np.float32)
     m = np.sqrt(rng.noncentral_chisquare(2 * n_coils, v**2)).astype(np.float32)
     predicted, measured = torch.tensor(v, requires_grad=True), torch.tensor(m)
-    loss = NLCLoss(1.0, n_coils)
+    nlc = NLCLoss(1.0, n_coils)
 
     def with_scipy() -> object:
         bessel = special.ive(n_coils - 1, m * v)
@@ -51,79 +216,34 @@ def time_losses(n_coils: int) -> list[float]:
         return torch.autograd.grad(value, predicted)
 
     def ours() -> object:
-        return torch.autograd.grad(loss(predicted, measured), predicted)
+        return torch.autograd.grad(nlc(predicted, measured), predicted)
 
-    return [best_time(ours, 20), best_time(with_scipy, 3), best_time(rician, 20)]
-
-
-def time_fit(method: str, voxels: int, device: str) -> tuple[float, int, int]:
-    """Fit a volume of tissue; return seconds, peak bytes, and the arrays' bytes."""
-    phantom = abdomen()
-    tissue = phantom.data[phantom.labels > 0]
-    data = np.empty((voxels // 10**4, 100, 100, tissue.shape[1]), np.float32)
-    rng = np.random.default_rng(0)
-    for slab in data:
-        slab[:] = tissue[rng.integers(len(tissue), size=slab.shape[:2])]
-    gtab = trace_gradient_table(phantom.bvals)
-    model = NLCIVIMModel(
-        gtab,
-        phantom.sigma,
-        phantom.n_coils,
-        fit_method=method,
-        device=device,
-        progress=False,
-    )
-    start = time.perf_counter()
-    fit = model.fit(data)
-    seconds = time.perf_counter() - start
-    maps = [fit.model_params, *fit.std.values(), fit.status, fit.residual, fit.mask]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return seconds, peak, sum(array.nbytes for array in (data, *maps))
+    return [seconds(ours, 20), seconds(with_scipy, 3), seconds(rician, 20)]
 
 
-def time_abdomen(shape: tuple[int, int, int], air: bool, fit: bool) -> float:
-    """Return the time of the default fit with the noise given, or of estimating it."""
-    phantom = abdomen(shape=shape)
-    body, gtab = phantom.labels > 0, trace_gradient_table(phantom.bvals)
-    data = phantom.data if air else phantom.data * body[..., None]
-    model = NLCIVIMModel(gtab, phantom.sigma, phantom.n_coils, progress=False)
-    return best_time(
-        lambda: model.fit(data, body) if fit else estimate_noise(data, gtab), 3
-    )
+def loss() -> Table:
+    """Time our loss, SciPy's and a Rician one, with their gradients."""
+    yield ["N", "`NLCLoss`, ms", "SciPy `ive`", "Rician on `i0e`"]
+    for n_coils in (1, 8):
+        yield [str(n_coils), *(f"{1000 * x:.0f}" for x in _time_losses(n_coils))]
 
 
-def main() -> None:
-    """Print the three tables."""
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--largest", type=int, default=10**7, help="voxels")
-    options = parser.parse_args()
-
-    print("| Method | Voxels | Seconds | Peak MB | Beyond data and maps, MB |")
-    print("| --- | --- | --- | --- | --- |")
-    fresh = multiprocessing.get_context("spawn")
-    for method in ("variational", "autoencoder", "mle"):
-        largest = options.largest if method == "variational" else 10**6
-        for voxels in sorted({10**6, largest}):
-            with ProcessPoolExecutor(1, fresh) as pool:
-                job = pool.submit(time_fit, method, voxels, options.device)
-                seconds, peak, held = job.result()
-            cells = f"{seconds:.1f} | {peak / 1e6:.0f} | {(peak - held) / 1e6:.0f}"
-            print(f"| {method} | {voxels:,} | {cells} |", flush=True)
-
-    print("\n| N | `NLCLoss`, ms | SciPy `ive`, ms | Rician on `i0e`, ms |")
-    print("| --- | --- | --- | --- |")
-    for n_coils in (1, 2, 8):
-        cells = " | ".join(f"{1000 * seconds:.0f}" for seconds in time_losses(n_coils))
-        print(f"| {n_coils} | {cells} |")
-
-    print("\n| Abdomen | Default fit, s | Noise with air, s | Noise without air, s |")
-    print("| --- | --- | --- | --- |")
-    for shape in ((96, 96, 8), (192, 192, 16)):
-        runs = ((True, True), (True, False), (False, False))
-        cells = " | ".join(f"{time_abdomen(shape, *run):.1f}" for run in runs)
-        print(f"| {shape} | {cells} |", flush=True)
+def gpu() -> Table:
+    """Time a GPU's first and later fits, eager and compiled."""
+    yield ["Method", "Voxels", "Eager, s", "Later fits", "Compiled", "Later fits"]
+    with large_scan() as small, large_scan(ten_million=True) as large:
+        for method in METHODS:
+            for scan in (small, large):
+                found = [
+                    time_fits(
+                        scan, 2, fit_method=method, device="cuda", compiled=compiled
+                    )
+                    for compiled in (False, True)
+                ]
+                times = (f"{x:.1f}" for timing in found for x in timing.seconds)
+                yield [method, f"{found[0].voxels:,}", *times]
 
 
 if __name__ == "__main__":
-    main()
+    on_gpu = [gpu] if torch.cuda.is_available() else []
+    tables.main(__doc__, million, growth, small, correction, loss, *on_gpu)
