@@ -11,16 +11,14 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from dipy_nlc.backend.devices import is_out_of_memory
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _OPTIONS: Any = {
     "cpp.enable_floating_point_contract_flag": "fast",
     "assert_indirect_indexing": False,
-    # Computing a value twice is cheaper than storing it for every sample.
-    "realize_reads_threshold": 64,
-    "realize_acc_reads_threshold": 64,
-    "realize_opcount_threshold": 200,
 }
 
 _MOST_FORMS = 64  # of one function, for different models, protocols and noise
@@ -62,9 +60,9 @@ def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
                 torch._dynamo.config.patch(cache_size_limit=_MOST_FORMS),
             ):
                 return _compiled(function)(*args, **kwargs)
-        except torch.cuda.OutOfMemoryError:
-            raise
         except Exception as error:  # no compiler, or an equation that it cannot trace
+            if is_out_of_memory(error):
+                raise
             result = function(*args, **kwargs)
             _failures.append(str(error).strip().partition("\n")[0])
             logging.getLogger(__name__).info(

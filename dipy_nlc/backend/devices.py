@@ -57,6 +57,21 @@ def parse_device(name: str) -> torch.device:
     return device
 
 
+def likely_device(name: str) -> torch.device:
+    """Return the device that a name will probably give, without starting CUDA."""
+    return (
+        CPU if name == "auto" and not torch.cuda.device_count() else parse_device(name)
+    )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether a GPU's allocator, its driver or cuBLAS found too little."""
+    causes = "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED"
+    return isinstance(error, torch.cuda.OutOfMemoryError) or any(
+        x in str(error) for x in causes
+    )
+
+
 def choose_device(name: str) -> torch.device:
     """Return the device of that name; for "auto", a GPU that works or else the CPU."""
     device = parse_device(name)

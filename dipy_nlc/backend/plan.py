@@ -10,7 +10,13 @@ from typing import TypeVar
 
 import torch
 
-from dipy_nlc.backend.devices import CPU, DeviceWarning, choose_device, memory_share
+from dipy_nlc.backend.devices import (
+    CPU,
+    DeviceWarning,
+    choose_device,
+    is_out_of_memory,
+    memory_share,
+)
 
 Result = TypeVar("Result")
 
@@ -77,9 +83,9 @@ def plan_for(device: torch.device) -> Plan:
     return plan if plan and plan.device == device else Plan.of(device)
 
 
-def repays_compiling(samples: int, device_type: str) -> bool:
+def repays_compiling(samples: int, device: torch.device) -> bool:
     """Return whether fitting this many saves the time that loading kernels takes."""
-    return samples >= _WORTH_COMPILING[device_type]
+    return samples >= _WORTH_COMPILING[device.type]
 
 
 def run_planned(
@@ -103,7 +109,7 @@ def run_planned(
     """
 
     def first_plan(device: torch.device) -> Plan:
-        large = repays_compiling(samples, device.type)
+        large = repays_compiling(samples, device)
         return Plan.of(device, large if compiled is None else compiled)
 
     plan = first_plan(choose_device(device_name))
@@ -116,8 +122,10 @@ def run_planned(
         try:
             with torch.inference_mode(False), torch.no_grad():
                 return work(plan.device)
-        except torch.cuda.OutOfMemoryError:
-            pass  # until this block ends, the traceback holds on to the tensors
+        except RuntimeError as error:
+            # Until this block ends, the traceback holds on to the tensors.
+            if not is_out_of_memory(error):
+                raise
         finally:
             _current.reset(token)
         gc.collect()

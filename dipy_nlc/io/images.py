@@ -51,7 +51,7 @@ def load_image(path: PathLike) -> Scan:
     ValueError
         If the file is missing, damaged, no NIfTI or too large for this machine.
     """
-    path, nifti, shape = _open(path)
+    path, nifti, shape = _open(path, to_load=True)
     try:
         data = _read_values(nifti.dataobj)
     except _READ_ERRORS as error:
@@ -161,7 +161,9 @@ def save_image(
     nib.save(nifti, path)
 
 
-def _open(path: PathLike) -> tuple[Path, Any, tuple[int, ...]]:
+def _open(
+    path: PathLike, *, to_load: bool = False
+) -> tuple[Path, Any, tuple[int, ...]]:
     path = existing_file(path)
     if advice := conversion_advice(path):
         raise ValueError(f"{path}: not a readable NIfTI image. {advice}.")
@@ -172,7 +174,7 @@ def _open(path: PathLike) -> tuple[Path, Any, tuple[int, ...]]:
     except (*_READ_ERRORS, ValueError, OverflowError) as error:
         raise ValueError(f"{path}: not a readable NIfTI image ({error}).") from error
     shape = _image_shape(path, nifti.shape)
-    _check_size(path, nifti.dataobj)
+    _check_size(path, nifti.dataobj, to_load)
     return path, nifti, shape
 
 
@@ -190,7 +192,7 @@ def _image_shape(path: Path, stored: tuple[int, ...]) -> tuple[int, ...]:
     return (*stored, 1, 1)[:3] + further
 
 
-def _check_size(path: Path, proxy: Any) -> None:
+def _check_size(path: Path, proxy: Any, to_load: bool) -> None:
     if proxy.dtype.kind not in "iufc":
         raise ValueError(f"{path}: holds colours, not intensities.")
     count = math.prod(map(int, proxy.shape))
@@ -198,8 +200,8 @@ def _check_size(path: Path, proxy: Any) -> None:
     if count > MAX_VALUES:
         raise ValueError(f"{claim}, over the limit of {MAX_VALUES:,}.")
     needed = count * (proxy.dtype.itemsize + np.dtype(np.float32).itemsize)
-    available = available_memory()
-    if needed > available:
+    # A machine that only reads the header, to hand the scan to a cluster, needs none.
+    if to_load and needed > (available := available_memory()):
         raise ValueError(
             f"{claim}, which need {needed / 1e9:.1f} GB of memory; "
             f"{available / 1e9:.1f} GB is free."

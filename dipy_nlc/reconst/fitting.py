@@ -39,6 +39,7 @@ _PROGRESS: dict[str, Any] = {
     "leave": False,
     "delay": 1,
 }
+_CALLER = 6  # frames from ``voxels`` to the line that called the model's ``fit``
 _LITTLE_SAY = 0.2
 _UNKNOWN_SIGMA = (
     "Sigma is unknown, so the fit is plain least squares: the noise floor stays in, "
@@ -154,7 +155,7 @@ class Fitting:
             sample = sample_voxels(fit, reader.data, Status.AT_FLOOR | Status.OUTLIER)
             fit.verdict = judge(sample, len(sample.measured) / total)
             if fit.verdict.message:
-                warnings.warn(fit.verdict.message, MisfitWarning, stacklevel=3)
+                warnings.warn(fit.verdict.message, MisfitWarning, stacklevel=_CALLER)
         return fit
 
     def regions(self, labels: NDArray[np.int64]) -> NLCFit:
@@ -181,7 +182,7 @@ class Fitting:
         if not reader.noise_known:
             maps.without_sigma(reader.volumes)
             if model.loss != "mse" and np.isfinite(maps.residual[maps.mask]).any():
-                warnings.warn(_UNKNOWN_SIGMA, stacklevel=4)
+                warnings.warn(_UNKNOWN_SIGMA, stacklevel=_CALLER + 1)
         settings = FitSettings(
             signal_model=model.signal_model,
             fit_method=self._method,

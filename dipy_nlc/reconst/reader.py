@@ -100,12 +100,13 @@ class VoxelReader:
         self.order = np.lexsort((glimpse.sum(0, dtype=float), groups))
         self.acquisition = Acquisition(bvals[self.order])
         # Whatever the scan's own scale, float32 holds its values over this one.
-        self._scale = (
-            2.0
-            ** np.frexp(
-                np.median(np.abs(glimpse)),
-            )[1].item()
+        level = (
+            np.median(np.abs(glimpse[glimpse != 0], dtype=float))
+            if glimpse.any()
+            else 1
         )
+        most = 1000 if data.dtype.itemsize > 4 else 120
+        self._scale = 2.0 ** np.clip(np.frexp(level)[1], -most, most).item()
         units = self._values(sample(self._teachers, _TYPICAL_VOXELS), CPU)[1]
         self._typical = units[units > 0].median().item() if (units > 0).any() else 1.0
         self._assumed = assumed_noise(noise, loss)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dipy_nlc.backend.devices import parse_device
+from dipy_nlc.backend.devices import likely_device, parse_device
 from dipy_nlc.backend.plan import repays_compiling
 from dipy_nlc.io.images import read_grid
 from dipy_nlc.io.outputs import retire_outputs, whole_outputs
@@ -51,6 +51,7 @@ class Fits:
     save_network: Path | None
     separate_networks: bool
     _groups: dict[Path, list[str]] = field(default_factory=lambda: defaultdict(list))
+    _samples: int = 0
 
     def run(self) -> dict[str, Path]:
         """Do the work, and return a scan's outputs or the study's own."""
@@ -130,6 +131,8 @@ class Fits:
             names["out_network"] = self.save_network.absolute()
         if network:
             self._groups[network].append(subject.name)
+        grid, volumes = read_grid(subject.files["dwi"])
+        self._samples += math.prod(grid.shape) * volumes
         return names
 
     def _is_trained(self, network: Path) -> bool:
@@ -192,9 +195,10 @@ class Fits:
     def _fit(self, cache: Path) -> None:
         runner, jobs = self.runner, {}
         # By the whole study, so that resuming it or adding workers changes no map.
-        grids = (read_grid(job.files["dwi"]) for job in runner.jobs.values())
-        samples = sum(math.prod(grid.shape) * volumes for grid, volumes in grids)
-        is_large = runner.is_study and repays_compiling(samples // _STUDY_MARGIN, "cpu")
+        device = runner.settings.options.get("device", "auto")
+        is_large = runner.is_study and repays_compiling(
+            self._samples // _STUDY_MARGIN, likely_device(device)
+        )
         for name, job in runner.jobs.items():
             if is_large:
                 job = replace(job, settings=job.settings.with_options(compiled=True))

@@ -1,6 +1,7 @@
 """Run a study's jobs here, in local processes or on a Dask cluster."""
 
 import gc
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, as_completed
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
+import psutil
 from joblib import cpu_count
 from joblib.externals.loky import ProcessPoolExecutor
 from joblib.externals.loky.backend import get_context
@@ -66,13 +68,19 @@ def open_workers(n_jobs: int, scheduler: str | None) -> Iterator[RunJobs]:
             pool.close()
 
 
-def _sit_down(arrivals: Any, workers: int) -> None:
-    """Give a new worker its turn among the GPUs, and its share of their memory."""
+def _sit_down(seats: Any) -> None:
+    """Give a new worker a free place among the GPUs, and its share of their memory.
+
+    The queue ``seats`` holds one list, of the process in each place.
+    """
     from dipy_nlc.backend.devices import take_seat  # which loads PyTorch
 
-    number = arrivals.get()
-    arrivals.put(number + 1)
-    take_seat(number, workers)
+    taken = seats.get()
+    free = (k for k, pid in enumerate(taken) if not (pid and psutil.pid_exists(pid)))
+    number = next(free, 0)
+    taken[number] = os.getpid()
+    seats.put(taken)
+    take_seat(number, len(taken))
 
 
 def _attempt(task: Task, job: Any) -> Outcome:
@@ -108,13 +116,13 @@ class _Pool:
         waiting = self._waiting = dict(jobs)
         while waiting:
             if self._executor is None:
-                arrivals = get_context().SimpleQueue()  # holds the next worker's number
-                arrivals.put(0)
+                seats = get_context().SimpleQueue()
+                seats.put([None] * self._workers)
                 self._executor = ProcessPoolExecutor(
                     self._workers,
                     timeout=_IDLE_SECONDS,
                     initializer=_sit_down,
-                    initargs=(arrivals, self._workers),
+                    initargs=(seats,),
                     env=dict.fromkeys(_THREAD_VARIABLES, "1"),
                 )
             try:

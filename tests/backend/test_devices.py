@@ -1,5 +1,8 @@
 """Choosing and sharing GPUs, and running out of their memory, on pretended ones."""
 
+import os
+from queue import SimpleQueue
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from dipy_nlc import NLCIVIMModel, trace_gradient_table
 from dipy_nlc.backend import devices, plan
 from dipy_nlc.backend.devices import CPU, DeviceWarning, choose_device
 from dipy_nlc.backend.plan import Plan, plan_for, run_planned
+from dipy_nlc.study import workers
 from dipy_nlc.study.workers import open_workers
 
 GB = 2**30
@@ -83,6 +87,13 @@ def test_each_worker_has_a_seat_of_its_own(tmp_path):
     with open_workers(2, None) as run:
         seats = {outcome.value for _, outcome in run(seat, {"a": "a", "b": "b"})}
     assert seats in ({(0, 2), (1, 2)}, {(0, 1)})  # the second, with a single core
+
+
+def test_a_new_worker_takes_the_seat_that_was_left(cards):
+    seats = SimpleQueue()
+    seats.put([os.getpid(), 2**22 + 1, os.getpid()])  # no process has that number
+    workers._sit_down(seats)
+    assert (devices._seat.number, devices._seat.workers) == (1, 3)
 
 
 def test_batches_are_halved_until_they_fit(cards, monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 
 from dipy_nlc import correct_noise_floor, trace_gradient_table
-from dipy_nlc.simulation import abdomen
+from dipy_nlc.simulation import abdomen, add_noise
 
 
 @pytest.mark.parametrize("n_coils", [0.7, 1, 8, 32])
@@ -32,6 +32,16 @@ def test_output_is_finite_and_positive(slices):
     assert found.dtype == np.float32
     assert np.isfinite(np.log(found)).all()
     assert found[phantom.labels == 0].mean() < 0.3 * data[phantom.labels == 0].mean()
+
+
+def test_spaced_patches_denoise_every_voxel_of_a_long_series():
+    bvals = np.linspace(0, 1000, 130)
+    rates = np.random.default_rng(0).uniform(0.5e-3, 1.5e-3, (12, 11, 8, 1))
+    signal = 1000 * np.exp(-bvals * rates)
+    data = add_noise(signal, sigma=40, n_coils=4)
+    found = correct_noise_floor(data, trace_gradient_table(bvals), sigma=40, n_coils=4)
+    assert np.sqrt(np.mean((found - signal) ** 2, -1)).max() < 0.6 * 40
+    assert np.mean(found - signal) == pytest.approx(0, abs=1)
 
 
 @pytest.mark.filterwarnings("ignore::dipy_nlc.HiddenFloorWarning")

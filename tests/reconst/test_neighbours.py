@@ -117,6 +117,14 @@ def test_neither_the_mask_nor_the_tiles_move_the_maps(plain, monkeypatch):
     )
 
 
+def test_rescaling_a_scan_hardly_moves_the_maps():
+    scan = patient(shape=(48, 48, 3))
+    fit, scaled = (model(scan).fit(scan.data * x, scan.labels > 0) for x in (1, 1e6))
+    for name in NAMES.values():
+        change = (getattr(scaled, name) - getattr(fit, name))[fit.mask]
+        assert np.mean(np.abs(change) / fit.std[name][fit.mask]) < 0.1
+
+
 def test_tiles_cover_a_mask_once_and_samples_are_bounded():
     mask = np.random.default_rng(0).random((90, 70, 40)) < 0.5
     covered = np.zeros(mask.shape, int)

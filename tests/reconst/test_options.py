@@ -134,7 +134,8 @@ def test_a_search_that_runs_out_of_steps_is_flagged(monkeypatch):
 def test_without_sigma_the_fit_says_that_it_was_least_squares():
     with pytest.warns(UserWarning, match="least squares|floor") as caught:
         fit = NLCIVIMModel(trace_gradient_table([0, 50, 800])).fit([100, 80, 30])
-    assert any("plain least squares" in str(item.message) for item in caught)
+    [warning] = (item for item in caught if "plain least squares" in str(item.message))
+    assert warning.filename == __file__
     assert (fit.settings.fit_method, fit.settings.loss) == ("mle", "mse")
 
 
