@@ -142,7 +142,7 @@ def million() -> Table:
         for method in METHODS:
             eager = time_fits(scan, 1, fit_method=method, compiled=False)
             with empty_compile_cache():
-                cold, warm = (time_fits(scan, n, fit_method=method) for n in (1, 3))
+                cold, warm = (time_fits(scan, n, fit_method=method, compiled=True) for n in (1, 3))
             first, later = warm.seconds[0], min(warm.seconds[1:])
             dipy = dipy_seconds_per_voxel() * warm.voxels
             times = (f"{x:.1f}" for x in (*eager.seconds, *cold.seconds, first, later))
@@ -155,9 +155,9 @@ def growth() -> Table:
     yield ["Method", "Voxels", "µs a voxel", "MB beyond data and maps"]
     with large_scan() as small, large_scan(ten_million=True) as large:
         for method in METHODS:
-            time_fits(small, 1, fit_method=method)
+            time_fits(small, 1, fit_method=method, compiled=True)
             for scan in (small, large):
-                found = time_fits(scan, 1, fit_method=method)
+                found = time_fits(scan, 1, fit_method=method, compiled=True)
                 pace = 1e6 * found.seconds[0] / found.voxels
                 yield [
                     method,

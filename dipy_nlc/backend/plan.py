@@ -25,7 +25,7 @@ _BATCH_PER_THREAD, _CPU_PORTION = 2**17, 2**25
 _LARGEST_BATCH, _SMALLEST_BATCH = 2**24, 2**14
 _PORTION_IN_BATCHES = 64
 _BYTES_PER_VALUE = 2560  # of a batch: its temporaries and its portion, with a margin
-_WORTH_COMPILING = {"cpu": 15 * 10**6, "cuda": 10**8}  # samples
+_WORTH_COMPILING = {"cpu": 5 * 10**7, "cuda": 10**9}  # samples
 
 
 @dataclass(frozen=True)

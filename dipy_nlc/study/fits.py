@@ -23,7 +23,7 @@ from dipy_nlc.study.runner import Runner
 from dipy_nlc.study.settings import describe_files
 from dipy_nlc.study.summaries import STUDY, summary_paths, write_summaries
 
-_STUDY_MARGIN = 20  # half of an image is air, and each of some ten workers starts up
+_STUDY_MARGIN = 8  # half of an image is air, and each worker has its own start-up
 
 
 @dataclass
