@@ -142,7 +142,9 @@ def million() -> Table:
         for method in METHODS:
             eager = time_fits(scan, 1, fit_method=method, compiled=False)
             with empty_compile_cache():
-                cold, warm = (time_fits(scan, n, fit_method=method, compiled=True) for n in (1, 3))
+                cold, warm = (
+                    time_fits(scan, n, fit_method=method, compiled=True) for n in (1, 3)
+                )
             first, later = warm.seconds[0], min(warm.seconds[1:])
             dipy = dipy_seconds_per_voxel() * warm.voxels
             times = (f"{x:.1f}" for x in (*eager.seconds, *cold.seconds, first, later))

@@ -25,7 +25,7 @@ _BATCH_PER_THREAD, _CPU_PORTION = 2**17, 2**25
 _LARGEST_BATCH, _SMALLEST_BATCH = 2**24, 2**14
 _PORTION_IN_BATCHES = 64
 _BYTES_PER_VALUE = 2560  # of a batch: its temporaries and its portion, with a margin
-_WORTH_COMPILING = {"cpu": 5 * 10**7, "cuda": 10**9}  # samples
+_WORTH_COMPILING = {"cpu": 3 * 10**6, "cuda": 5 * 10**7}  # voxels
 
 
 @dataclass(frozen=True)
@@ -83,15 +83,15 @@ def plan_for(device: torch.device) -> Plan:
     return plan if plan and plan.device == device else Plan.of(device)
 
 
-def repays_compiling(samples: int, device: torch.device) -> bool:
+def repays_compiling(voxels: int, device: torch.device) -> bool:
     """Return whether fitting this many saves the time that loading kernels takes."""
-    return samples >= _WORTH_COMPILING[device.type]
+    return voxels >= _WORTH_COMPILING[device.type]
 
 
 def run_planned(
     work: Callable[[torch.device], Result],
     device_name: str,
-    samples: int = 0,
+    voxels: int = 0,
     compiled: bool | None = None,
 ) -> Result:
     """Do some work on a device, and again in halves while a GPU's memory runs out.
@@ -102,20 +102,20 @@ def run_planned(
         Takes the device.
     device_name : str
         With "auto", the CPU is the last resort.
-    samples : int, optional
+    voxels : int, optional
         How many there are to fit.
     compiled : bool, optional
         By default, whether that many repay the compiler's start-up.
     """
 
     def first_plan(device: torch.device) -> Plan:
-        large = repays_compiling(samples, device)
+        large = repays_compiling(voxels, device)
         return Plan.of(device, large if compiled is None else compiled)
 
     plan = first_plan(choose_device(device_name))
     if plan.compiled:
         logging.getLogger(__name__).info(
-            "Using torch.compile, which the first time takes up to three minutes."
+            "Using torch.compile, which the first time takes some minutes."
         )
     while True:
         token = _current.set(plan)

@@ -34,9 +34,10 @@ from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.models.standard import StandardScale
 
 # The most steps in each round of training, and whether they move the kernel too.
-_LESSONS = ((30, True), (40, True), (100, False))
+_LESSONS = ((30, True), (40, True), (160, False))
+_FIRST_ROUNDS = 2  # after one, the start's bias still shows in organ means
 _BATCH = 1024
-_VOXELS_FOR_ALL_STEPS = 20_000  # fewer voxels have less to teach, as their root
+_VOXELS_FOR_ALL_STEPS = 15_000  # fewer voxels have less to teach, as their root
 _SHARING = 12  # how many neighbours share a voxel's motion
 _PREDICTION_VALUES = 32
 
@@ -139,8 +140,10 @@ class Neighbourhood:
 
         ``tissue`` marks what is not air, and ``advance`` is told each share done.
         """
-        params = self._next(network, self._pool(network, self._start())[0])
-        advance(0.35)
+        params = self._start()
+        for _ in range(_FIRST_ROUNDS):
+            params = self._next(network, self._pool(network, params)[0])
+            advance(0.35 / _FIRST_ROUNDS)
         prior, guess, amplitude = self._local_prior(network, params)
         advance(0.2)
         proposals = [guess.widened(1.15), *self._proposals]

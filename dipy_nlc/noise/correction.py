@@ -17,6 +17,7 @@ from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.scan.arrays import Mask, as_mask, as_series, batches
 
 _BATCH_SAMPLES = 2**20
+_VOLUMES_PER_STRIDE = 125  # from which a patch is seven voxels wide
 _LEAST_SIGNAL = 0.05  # of the floor
 
 
@@ -47,17 +48,18 @@ def _denoise(data: NDArray[Any], mask: Mask, noise: NoiseEstimate) -> NDArray[An
 
 
 def _mppca(data: NDArray[Any], mask: Mask, radius: NDArray[Any]) -> NDArray[Any]:
-    """Return the mean of MP-PCA over patches, which lie further apart as they grow.
+    """Return the mean of MP-PCA over patches, which lie further apart in long series.
 
     A patch costs the cube of the volumes, and large ones overlap more than enough.
     """
     denoise = partial(mppca, patch_radius=radius, suppress_warning=True)
-    strides, sides = np.maximum(radius - 1, 1), 2 * radius + 1
+    stride, sides = 1 + data.shape[-1] // _VOLUMES_PER_STRIDE, 2 * radius + 1
+    strides = np.clip(radius, 1, stride)
     if (strides == 1).all():
         return denoise(data, mask=mask)
     lasts = zip(mask.shape - sides, strides, strict=True)
     total, count = np.zeros_like(data), np.zeros_like(data[..., :1])
-    for corner in product(*([*range(0, last, stride), last] for last, stride in lasts)):
+    for corner in product(*([*range(0, last, step), last] for last, step in lasts)):
         patch = tuple(map(slice, corner, corner + sides))
         if mask[patch].any():
             total[patch] += denoise(data[patch])

@@ -128,6 +128,7 @@ class Fitting:
         network, say = run.learn_neighbours(reader, estimator, voxel_size, model.seed)
         if say > _LITTLE_SAY and not trained:
             estimator, history = self._taught(None, sample, brief=False)
+            network, _ = run.learn_neighbours(reader, estimator, voxel_size, model.seed)
         return estimator, history, network
 
     def voxels(self, trained: Trained | None, voxel_size: Sequence[float]) -> NLCFit:

@@ -202,7 +202,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
                 Fitting(self, reader, self._estimator(method, device), method)
             ),
             self.device,
-            int(np.count_nonzero(reader.mask)) * reader.volumes,
+            int(np.count_nonzero(reader.mask)),
             compiled,
         )
 

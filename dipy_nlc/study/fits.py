@@ -51,7 +51,7 @@ class Fits:
     save_network: Path | None
     separate_networks: bool
     _groups: dict[Path, list[str]] = field(default_factory=lambda: defaultdict(list))
-    _samples: int = 0
+    _voxels: int = 0
 
     def run(self) -> dict[str, Path]:
         """Do the work, and return a scan's outputs or the study's own."""
@@ -131,8 +131,7 @@ class Fits:
             names["out_network"] = self.save_network.absolute()
         if network:
             self._groups[network].append(subject.name)
-        grid, volumes = read_grid(subject.files["dwi"])
-        self._samples += math.prod(grid.shape) * volumes
+        self._voxels += math.prod(read_grid(subject.files["dwi"])[0].shape)
         return names
 
     def _is_trained(self, network: Path) -> bool:
@@ -197,7 +196,7 @@ class Fits:
         # By the whole study, so that resuming it or adding workers changes no map.
         device = runner.settings.options.get("device", "auto")
         is_large = runner.is_study and repays_compiling(
-            self._samples // _STUDY_MARGIN, likely_device(device)
+            self._voxels // _STUDY_MARGIN, likely_device(device)
         )
         for name, job in runner.jobs.items():
             if is_large:

@@ -28,7 +28,7 @@ def fit(scan, kind=NLCIVIMModel, **options):
 def assert_same_maps(found, expected):
     for name in expected.names:
         change = np.abs(getattr(found, name) - getattr(expected, name))[expected.mask]
-        assert np.quantile(change / expected.std[name][expected.mask], 0.9) < 0.15, name
+        assert np.mean(change <= 0.15 * expected.std[name][expected.mask]) > 0.9, name
 
 
 @pytest.mark.parametrize(
