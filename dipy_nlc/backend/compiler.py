@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from dipy_nlc.backend.devices import is_out_of_memory
 
@@ -47,6 +48,20 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False, options=_OPTIONS)
 
 
+@contextmanager
+def _contained() -> Iterator[None]:
+    """Keep the compiler's warnings, and its changes to PyTorch, from the caller."""
+    validates = Distribution._validate_args  # its first use turns this off for good
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch._dynamo.config.patch(cache_size_limit=_MOST_FORMS),
+        ):
+            yield
+    finally:
+        Distribution.set_default_validate_args(validates)
+
+
 def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Mark a pure function of tensors, which is compiled while ``fusing``."""
 
@@ -55,10 +70,7 @@ def fused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         if torch.compiler.is_compiling() or not _fusing.get() or _failures:
             return function(*args, **kwargs)
         try:
-            with (
-                warnings.catch_warnings(action="ignore"),  # about PyTorch's own code
-                torch._dynamo.config.patch(cache_size_limit=_MOST_FORMS),
-            ):
+            with _contained():
                 return _compiled(function)(*args, **kwargs)
         except Exception as error:  # no compiler, or an equation that it cannot trace
             if is_out_of_memory(error):

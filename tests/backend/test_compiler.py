@@ -19,7 +19,9 @@ SCAN = patient(shape=(32, 32, 3))
 def failures(monkeypatch):
     monkeypatch.setattr(compiler, "_failures", [])
     monkeypatch.setattr(plan, "_BATCH_PER_THREAD", 2**14)
-    return compiler._failures
+    yield compiler._failures
+    with pytest.raises(ValueError, match="scale"):  # the user's checks are still on
+        torch.distributions.Normal(0.0, -1.0)
 
 
 def fit(kind, scan=SCAN, scale=1, **options):
