@@ -13,7 +13,7 @@ import resource
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,13 @@ from peer_fitters import OURS, PEERS, Task
 from scipy import special
 from tables import Table
 
-from dipy_nlc import NLCIVIMModel, NLCLoss, correct_noise_floor, trace_gradient_table
+from dipy_nlc import (
+    NLCIVIMModel,
+    NLCLoss,
+    correct_noise_floor,
+    estimate_noise,
+    trace_gradient_table,
+)
 from dipy_nlc.simulation import abdomen, patient
 
 METHODS = ("variational", "mle")
@@ -59,9 +65,13 @@ class Timing(NamedTuple):
     working: float
 
 
+def _load_scan(path: Path) -> list[np.ndarray]:
+    with np.load(path) as arrays:
+        return [arrays[name] for name in ("data", "mask", "bvals")]
+
+
 def _time_fits(scan: Path, fits: int, options: dict[str, Any]) -> Timing:
-    with np.load(scan) as arrays:
-        data, mask, bvals = (arrays[name] for name in ("data", "mask", "bvals"))
+    data, mask, bvals = _load_scan(scan)
     model = NLCIVIMModel(trace_gradient_table(bvals), progress=False, **options)
     held = []
 
@@ -230,20 +240,33 @@ def loss() -> Table:
         yield [str(n_coils), *(f"{1000 * x:.0f}" for x in _time_losses(n_coils))]
 
 
+def _time_gpu(small: Path, large: Path | None, options: dict[str, Any]) -> list[float]:
+    data, mask, bvals = _load_scan(small)
+    gtab = trace_gradient_table(bvals)
+    model = NLCIVIMModel(gtab, progress=False, device="cuda", **options)
+    times = [seconds(partial(model.fit, data, mask)) for _ in range(2 if large else 1)]
+    if large:
+        data, mask, _ = _load_scan(large)
+        start = time.perf_counter()
+        noise = estimate_noise(data, gtab)
+        on_noise = time.perf_counter() - start
+        fit = seconds(partial(model.fit, data, mask, noise=noise))
+        times += [on_noise + fit, on_noise, torch.cuda.max_memory_allocated() / 1e9]
+    return times
+
+
 def gpu() -> Table:
-    """Time a GPU's first and later fits, eager and compiled."""
-    yield ["Method", "Voxels", "Eager, s", "Later fits", "Compiled", "Later fits"]
+    """Time a million voxels twice and then ten million, with a warm cache."""
+    yield ["Method", "10⁶ voxels, s", "Again", "10⁷", "Of that, noise", "GPU's GB"]
     with large_scan() as small, large_scan(ten_million=True) as large:
-        for method in METHODS:
-            for scan in (small, large):
-                found = [
-                    time_fits(
-                        scan, 2, fit_method=method, device="cuda", compiled=compiled
-                    )
-                    for compiled in (False, True)
-                ]
-                times = (f"{x:.1f}" for timing in found for x in timing.seconds)
-                yield [method, f"{found[0].voxels:,}", *times]
+        compiled = ({"fit_method": method, "compiled": True} for method in METHODS)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(partial(in_new_process, _time_gpu, small, None), compiled))
+        for name, compiles in (("eager", False), ("compiled", True)):
+            for method in METHODS:
+                options = {"fit_method": method, "compiled": compiles}
+                found = in_new_process(_time_gpu, small, large, options)
+                yield [f"{method}, {name}", *(f"{x:.1f}" for x in found)]
 
 
 if __name__ == "__main__":

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.optimize import minimize
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from dipy_nlc.backend.batches import PerVoxel, in_batches
 from dipy_nlc.backend.plan import plan_for
+from dipy_nlc.backend.threads import one_blas_thread
 from dipy_nlc.estimators.estimator import Estimator
 from dipy_nlc.estimators.posterior import draw, draw_values
 from dipy_nlc.estimators.prior import TissuePrior
@@ -99,8 +99,7 @@ def maximise_evidence(prior: TissuePrior, drawn: DrawnVoxels) -> None:
 
     options = {"maxiter": _STEPS, "maxfun": 2 * _STEPS, "maxcor": _STEPS, "ftol": 0}
     first = np.zeros(start.numel())
-    # SciPy's idle BLAS threads spin, and would take the cores from PyTorch.
-    with ThreadpoolController().select(internal_api="openblas").limit(limits=1):
+    with one_blas_thread():
         best = minimize(
             loss_and_gradient, first, jac=True, method="L-BFGS-B", options=options
         )

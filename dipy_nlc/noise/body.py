@@ -1,11 +1,13 @@
 """Telling the body from the air around it."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from dipy_nlc.backend.threads import filled, in_threads
 from dipy_nlc.likelihood.moments import floor_mean
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.scan.acquisition import Acquisition
@@ -15,24 +17,58 @@ _CLEARLY, _PROBABLY = 4.0, 1.5  # standard errors above the floor
 _GHOST_LEVEL = 0.015  # of the brightest tissue
 
 
-def _low_b_mean(data: NDArray[Any], bvals: NDArray[Any]) -> tuple[NDArray[Any], int]:
-    volumes = np.flatnonzero(Acquisition(bvals).bright)
-    total = np.zeros(data.shape[:-1], np.float32)
-    with np.errstate(invalid="ignore", over="ignore"):
-        for volume in volumes:
-            total += data[..., volume] / np.float32(len(volumes))
-    return np.nan_to_num(total, copy=False, posinf=0, neginf=0), len(volumes)
-
-
 def _threshold(noise: NoiseEstimate, volumes: int, errors: float) -> Any:
     floor = floor_mean(noise.base_n_coils) * noise.has_floor
     return np.nan_to_num(noise.base_sigma) * np.float32(floor + errors / volumes**0.5)
 
 
-def above_floor(data: NDArray[Any], bvals: NDArray[Any], noise: NoiseEstimate) -> Mask:
-    """Mark the voxels whose own signal at the lowest b stands clear of the noise."""
-    brightness, volumes = _low_b_mean(data, bvals)
-    return brightness > _threshold(noise, volumes, 3.0)
+def _with_holes_filled(clear: Mask, probable: Mask) -> Mask:
+    """Return a slice's clear voxels, its patches of probable ones, and their inside."""
+    patches = ndimage.binary_opening(probable, np.ones((3, 3), bool))
+    return ndimage.binary_fill_holes(clear | patches)
+
+
+class Brightness:
+    """A scan's mean image at the lowest b, beside its noise.
+
+    The parameters are those of ``body_mask``.
+    """
+
+    def __init__(
+        self, data: NDArray[Any], bvals: NDArray[Any], noise: NoiseEstimate
+    ) -> None:
+        volumes = np.flatnonzero(Acquisition(bvals).bright)
+
+        def mean(rows: slice) -> NDArray[Any]:
+            with np.errstate(invalid="ignore", over="ignore"):
+                shares = (
+                    data[rows][..., k] / np.float32(len(volumes)) for k in volumes
+                )
+                total = np.asarray(sum(shares), np.float32)
+            return np.nan_to_num(total, copy=False, posinf=0, neginf=0)
+
+        self._data = data
+        self._image = filled(np.empty(data.shape[:-1], np.float32), mean)
+        self._threshold = partial(_threshold, noise, len(volumes))
+
+    def above_floor(self) -> Mask:
+        """Mark the voxels whose own signal stands clear of the noise."""
+        return self._image > self._threshold(3.0)
+
+    def body(self) -> Mask:
+        """Mark what stands above the noise, and what that encloses in its slice."""
+        ghosts = _GHOST_LEVEL * np.quantile(self._image, 0.99)
+        clear, probable = (
+            self._image > np.maximum(self._threshold(errors), ghosts)
+            for errors in (_CLEARLY, _PROBABLY)
+        )
+        stacks = (np.atleast_3d(x).transpose(2, 0, 1) for x in (clear, probable))
+        pairs = list(zip(*stacks, strict=True))
+        slices = in_threads(lambda pair: _with_holes_filled(*pair), pairs)
+        body = np.stack(slices).transpose(1, 2, 0).copy().reshape(clear.shape)
+        dark = body & ~clear
+        body[dark] = self._data[dark].any(-1)
+        return body
 
 
 def body_mask(data: NDArray[Any], bvals: NDArray[Any], noise: NoiseEstimate) -> Mask:
@@ -51,14 +87,4 @@ def body_mask(data: NDArray[Any], bvals: NDArray[Any], noise: NoiseEstimate) -> 
     -------
     ndarray of bool, shape (x, y, z)
     """
-    brightness, volumes = _low_b_mean(data, np.asarray(bvals))
-    ghosts = _GHOST_LEVEL * np.quantile(brightness, 0.99)
-    clear, probable = (
-        brightness > np.maximum(_threshold(noise, volumes, errors), ghosts)
-        for errors in (_CLEARLY, _PROBABLY)
-    )
-    third = (1,) * (brightness.ndim - 2)
-    in_slice = np.ones((3, 3, *third), bool)
-    body = clear | ndimage.binary_opening(probable, in_slice)
-    cross = ndimage.generate_binary_structure(2, 1).reshape(in_slice.shape)
-    return ndimage.binary_fill_holes(body, cross) & (clear | (data != 0).any(-1))
+    return Brightness(data, np.asarray(bvals), noise).body()

@@ -8,6 +8,7 @@ import numpy as np
 from dipy.core.gradients import GradientTable
 from numpy.typing import ArrayLike
 
+from dipy_nlc.backend.threads import one_blas_thread
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.given import by_volume, contradiction, separate, with_given
 from dipy_nlc.noise.noise_scan import read_noise_scan
@@ -103,7 +104,8 @@ def estimate_noise(
         np.zeros((data.shape[-1], 3)) if gtab is None else np.nan_to_num(gtab.bvecs),
         None if coils is None else float(np.median(coils)),
     )
-    noise = best_estimate(evidence, region)
+    with one_blas_thread():
+        noise = best_estimate(evidence, region)
     if noise_scan is not None:
         noise = _from_noise_scan(evidence, noise, noise_scan)
     noise = with_given(evidence, noise, level, coils)

@@ -87,7 +87,7 @@ def _anatomy_left(slices: Slices, mask: Mask, last: Mask) -> float:
 
     Signal that never decays has that image's texture, and the floor has none.
     """
-    images = [slices.filled[..., s].mean(-1) for s in (slices.shell == 0, last)]
+    images = [slices.mean(s) for s in (slices.shell == 0, last)]
     first, level = (ratio(x, local_mean(x, mask, 7)[0])[mask] - 1 for x in images)
     error = level.std() / np.sqrt(first @ first + 1e-9)
     return float(first @ level / (first @ first + 1e-9) - SIGNIFICANT * error) / 2
@@ -97,8 +97,8 @@ def find_plateaus(slices: Slices, valid: Mask) -> Plateaus | None:
     """Return the darkest ``valid`` voxels that have fallen and levelled off."""
     if (shells := _last_shells(slices)) is None or not slices.is_image:
         return None
-    before, last = (slices.filled[..., shell].mean(-1) for shell in shells)
-    first = slices.filled[..., slices.shell == 0].mean(-1)
+    before, last = (slices.mean(shell) for shell in shells)
+    first = slices.mean(slices.shell == 0)
     # Flatness proves nothing in what has not fallen, such as fat.
     fallen = valid & (local_mean(first - _FALLEN * last, valid, 3)[0] > 0)
     if not fallen.any():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from scipy import ndimage
 from scipy.special import gammainc
 
@@ -20,12 +21,13 @@ _LEAST_ERROR = 0.01  # of a box's mean, from ghosts and partial volume
 
 
 def local_mean(image: Floats, mask: Mask, size: int) -> tuple[Floats, Floats]:
-    """Return the mean over a mask in the window around each voxel, and the count."""
-    total, count = (
-        ndimage.uniform_filter(x, (size, size, 1), mode="constant") * size**2
-        for x in (np.where(mask, image, 0), mask.astype(float))
-    )
-    return np.where(count > 0.5, total, 0) / np.maximum(count, 1), np.maximum(count, 1)
+    """Return the mean over a mask in an odd window around each voxel, and the count."""
+    # PyTorch's running sums are several times as fast as SciPy's uniform filter.
+    sums = torch.from_numpy(np.stack([np.where(mask, image, 0), mask], dtype=float))
+    sums = torch.nn.functional.pad(sums, (0, 0, *(size // 2 + 1, size // 2) * 2))
+    sums = sums.cumsum_(1)[:, size:] - sums[:, :-size]
+    total, count = sums.cumsum_(2)[:, :, size:] - sums[:, :, :-size]
+    return (total / count.clamp_(min=1)).numpy(), count.numpy()
 
 
 def ratio(image: Floats, level: Floats) -> Floats:
@@ -100,8 +102,8 @@ def read_moments(slices: Slices, mask: Mask, volumes: Mask) -> Moments | None:
     """Read a region whose ``volumes`` show the floor; None if it is too small."""
     if mask.sum() * volumes.sum() < LEAST_SAMPLES:
         return None
-    shown = slices.filled[..., volumes]
-    image, peak, window = shown.mean(-1), shown.max(-1), slices.side | 1
+    image, window = slices.mean(volumes), slices.side | 1
+    peak = slices.filled.max(-1, where=volumes, initial=-np.inf)
     # A spike would swamp the variance.
     level = local_mean(image, mask, window)[0]
     relative = ratio(peak - slices.grey_level, level)
@@ -111,22 +113,29 @@ def read_moments(slices: Slices, mask: Mask, volumes: Mask) -> Moments | None:
     if mask.sum() * volumes.sum() < LEAST_SAMPLES:
         return None
     level = local_mean(image, mask, window)[0]
-    values = slices.filled[mask] / level[mask][:, None]
+    values = slices.filled[mask]
+    values /= level[mask][:, None]
     stored_mean = values.mean(0)
-    if not np.ptp(values[:, volumes]) or stored_mean.min() <= 0:
+    constant = (values == values[0, volumes][0]).all(0)[volumes].all()
+    if constant or stored_mean.min() <= 0:
         return None
+    centred = values - stored_mean
+    covariance = centred.T @ centred / len(values)
     residuals = np.zeros((*mask.shape, min(4, volumes.sum())))
-    residuals[mask] = (values - stored_mean)[:, volumes][:, -4:]
+    residuals[mask] = centred[:, np.flatnonzero(volumes)[-4:]]
     correlation = measure_correlation(
         slices.boxes(residuals), slices.boxes(mask)[..., None]
     )
     unit = np.sqrt(np.mean(level[mask] ** -2.0))
-    mean, variance = _uncensored(
-        values, slices.values[mask] == 0, slices.threshold * unit
-    )
+    mean, variance = stored_mean, covariance.diagonal() + 1e-12
+    spread = np.sqrt(variance[volumes])
+    if slices.zero_level:
+        zero = slices.values[mask] == 0
+        mean, variance = _uncensored(values, zero, slices.threshold * unit)
     # What the volumes share is a gradient or a ghost, and not noise.
-    spread = np.sqrt(values.var(0)[volumes] + 1e-12)
-    together = ((values - stored_mean)[:, volumes] / spread).sum(1).var() - len(spread)
+    together = covariance[volumes][:, volumes] @ (1 / spread) @ (1 / spread) - len(
+        spread
+    )
     shared = together / max(len(spread) * (len(spread) - 1), 1)
     excess = shared / np.mean(1 / spread) ** 2 + (slices.grey_level * unit) ** 2 / 12
     variance = np.maximum(variance - excess, variance / 2) + 1e-12

@@ -76,7 +76,7 @@ def measure_residuals(slices: Slices, bvecs: Floats, tissue: Mask) -> Residuals 
     spread = np.ones(volumes)
     for _ in range(3):
         rest, complete = _leftover(values / spread, inside, signal * curves / spread)
-        power = ((values / spread @ rest @ rest.T) ** 2).sum(1) + 1e-300
+        power = ((values @ (rest @ rest.T / spread[:, None])) ** 2).sum(1) + 1e-300
         typical = np.median(power / power.sum(1, keepdims=True), axis=0)
         share, shell = (rest**2).sum(1), slices.shell
         prior = 0.02 / rest.shape[1]  # decides where the basis leaves no residual

@@ -136,6 +136,15 @@ class Slices:
         return self.values + zero * self.zero_level
 
     @cached_property
+    def totals(self) -> Floats:
+        """The sum of each volume."""
+        return self.values.sum((0, 1, 2))
+
+    def mean(self, volumes: Mask, over: Floats | float = 1.0) -> Floats:
+        """Return the mean image of some volumes, each divided by its ``over``."""
+        return np.tensordot(self.filled, volumes / over / volumes.sum(), 1)
+
+    @cached_property
     def side(self) -> int:
         """The side of a box: small in the image, but with more voxels than volumes."""
         x, y, _, volumes = self.values.shape
@@ -173,8 +182,10 @@ def _blanked(values: Floats) -> Mask:
     Rounding and thresholds leave only scattered zeros.
     """
     zero = values == 0
-    blank = zero.all(-1) & (values.shape[-1] > 2)
-    blank |= ndimage.uniform_filter(zero.mean(-1), (5, 5, 1)) > _MOSTLY_ZERO
+    share = zero.mean(-1)
+    blank = (share == 1) & (values.shape[-1] > 2)
+    blank |= ndimage.uniform_filter(share, (5, 5, 1)) > _MOSTLY_ZERO
+    zero = zero[..., zero.any(0).any((0, 1))]
     for axis in (0, 1):
         runs = ndimage.minimum_filter1d(zero, _BLANK_RUN, axis).any(-1)
         blank |= ndimage.maximum_filter1d(runs, _BLANK_RUN, axis)

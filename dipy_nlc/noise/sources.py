@@ -176,7 +176,7 @@ def _field(
         scatter = Readings(boxes.centres, found.log_sigma, errors)
     if profile.n_coils is not None and (seen := boxes or floor):
         last = slices.last
-        darkest = (slices.filled / profile.floor_ratio)[..., last].mean(-1)
+        darkest = slices.mean(last, profile.floor_ratio)
         variance = (profile.variance_ratio / profile.floor_ratio**2)[last].mean()
         spread = np.sqrt(variance / last.sum()) / unit
         everywhere = Floor(slices.valid, darkest, spread, 0, seen.correlation)

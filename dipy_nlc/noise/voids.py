@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from dipy_nlc.backend.threads import in_threads
 from dipy_nlc.likelihood.moments import coils_at_sharpness
 from dipy_nlc.noise.profile import LEAST_STEP, SIGNIFICANT, Profile, significant
 from dipy_nlc.noise.region import (
@@ -17,7 +18,7 @@ from dipy_nlc.noise.region import (
     read_moments,
 )
 from dipy_nlc.noise.slices import Slices
-from dipy_nlc.scan.arrays import Mask
+from dipy_nlc.scan.arrays import Floats, Mask
 
 _MOST_SHARED = 0.3
 _SEEDS = 20  # voxels
@@ -103,7 +104,7 @@ def _profile(slices: Slices, moments: Moments) -> Profile | None:
 
 def _halves(slices: Slices) -> tuple[Mask, Mask]:
     """Mark the less and the more weighted volumes; all are both, if nothing decays."""
-    brightness = slices.values.sum((0, 1, 2))
+    brightness = slices.totals
     if brightness.min() > 0.9 * brightness.max():
         return (np.ones(len(brightness), bool),) * 2
     weighting = -brightness if slices.bvals is None else slices.bvals
@@ -113,7 +114,7 @@ def _halves(slices: Slices) -> tuple[Mask, Mask]:
 
 def _darkest(slices: Slices) -> Mask:
     """Return the darkest plateau of the less weighted volumes."""
-    image, valid = slices.filled[..., _halves(slices)[0]].mean(-1), slices.valid
+    image, valid = slices.mean(_halves(slices)[0]), slices.valid
     mean, count = local_mean(image, valid, 3)
     # The seeds' neighbours choose them, so as not to select their own noise.
     around = np.where(
@@ -141,7 +142,7 @@ def find_air(slices: Slices) -> Voids | None:
 def _contrast(slices: Slices, void: Voids) -> float:
     """Return how much brighter tissue is at low b; 0 if any nearby is darker."""
     near = ndimage.maximum_filter(void.mask, (slices.side, slices.side, 1))
-    low = (slices.filled / void.profile.floor_ratio)[..., _halves(slices)[0]].mean(-1)
+    low = slices.mean(_halves(slices)[0], void.profile.floor_ratio)
     for image in (void.level, low):
         level, spread = image[void.mask].mean(), image[void.mask].std()
         beside = local_mean(image, slices.valid, 3)[0][near & slices.valid]
@@ -151,14 +152,23 @@ def _contrast(slices: Slices, void: Voids) -> float:
     return float(np.average(bright, weights=bright) / level) if bright.size else 0.0
 
 
+def _roughness(slices: Slices, profile: Profile) -> Floats:
+    """Return the variance over volumes of what voxels do not share with neighbours."""
+
+    def of_slice(number: int) -> Floats:
+        values = slices.filled[:, :, number] / profile.floor_ratio
+        return (values - ndimage.uniform_filter(values, (3, 3, 1))).var(-1)
+
+    return np.stack(in_threads(of_slice, range(slices.valid.shape[2])), -1)
+
+
 def find_voids(slices: Slices) -> Voids | None:
     """Return the air and every void like it, however a gain brightens them."""
     low, high = _halves(slices)
     if (air := find_air(slices)) is None or (low & high).any() or not slices.is_image:
         return air
     profile, valid = air.profile, slices.valid
-    values = slices.filled / profile.floor_ratio
-    first, mean = values[..., low].mean(-1), values.mean(-1)
+    first, mean = (slices.mean(x, profile.floor_ratio) for x in (low, low | high))
     scale = local_mean(mean, valid, 3)[0]
     fall = ratio(first - air.level, scale)
     # Read from windows, the spread allows for the noise's correlation.
@@ -168,14 +178,13 @@ def find_voids(slices: Slices) -> Voids | None:
     )
     flat = not_above(fall, usual + 0.02, spread, valid, valid)
     # Fat is flat too, but far steadier for its brightness.
-    values -= ndimage.uniform_filter(values, (3, 3, 1, 1))
-    scatter = ratio(values.var(-1), scale**2)
+    scatter = ratio(_roughness(slices, profile), scale**2)
     flat &= (
         local_mean(scatter, flat, slices.side | 1)[0] > 0.7 * scatter[air.mask].mean()
     )
     correlated = spread / fall[air.mask].std()
     for volumes in (low, slices.last):
-        image = (slices.filled / profile.floor_ratio)[..., volumes].mean(-1)
+        image = slices.mean(volumes, profile.floor_ratio)
         own = image[air.mask].std() / image[air.mask].mean()
         flat = lower_envelope(slices, image, own * correlated, flat)
     voids = read_void(slices, flat)

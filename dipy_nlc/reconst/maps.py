@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dipy_nlc.backend.threads import filled, in_parts
 from dipy_nlc.estimators.estimator import Estimate
 from dipy_nlc.models.description import SignalModel
 from dipy_nlc.models.equation import SignalEquation
@@ -14,9 +15,14 @@ from dipy_nlc.reconst.status import Status, flag_names, status_bits
 from dipy_nlc.scan.arrays import Index, Mask
 
 
-def _rows(values: torch.Tensor, unit: NDArray[Any]) -> NDArray[Any]:
-    """Return (parameters, voxels) with a row for each voxel, and S0 in image units."""
-    rows = torch.stack(values.unbind(), dim=1).cpu().numpy()
+def _on_host(values: torch.Tensor) -> NDArray[Any]:
+    """Return (..., voxels) with a row for each voxel."""
+    return values.movedim(-1, 0).contiguous().cpu().numpy()
+
+
+def _in_image_units(rows: NDArray[Any], unit: NDArray[Any]) -> NDArray[Any]:
+    """Return (voxels, parameters) with S0, which comes first, times ``unit``."""
+    rows = rows.copy()
     rows[:, 0] = np.minimum(rows[:, 0] * unit, np.finfo(np.float32).max)
     return rows
 
@@ -39,14 +45,17 @@ class Maps:
     def blank(cls, mask: Mask, equation: SignalEquation, model: SignalModel) -> "Maps":
         """Return maps that are NaN inside the mask, and 0 outside."""
         parameters = len(equation.constrain(equation.centre))
-        blank = np.ascontiguousarray(np.where(mask, np.float32("nan"), np.float32(0)))
-        params, std = (
-            blank[..., None].repeat(n, -1) for n in (parameters, len(model.maps))
-        )
+        nan = np.ascontiguousarray(np.where(mask, np.float32("nan"), np.float32(0)))
+
+        def repeated(count: int) -> NDArray[np.float32]:
+            maps = np.empty((*mask.shape, count), np.float32)
+            return filled(maps, lambda rows: nan[rows, ..., None].repeat(count, -1))
+
+        params, std = repeated(parameters), repeated(len(model.maps))
         status = np.zeros(
             mask.shape, np.min_scalar_type(max(status_bits(model).values()))
         )
-        return cls(params, std, status, blank, blank.copy(), mask)
+        return cls(params, std, status, nan, nan.copy(), mask)
 
     def store(
         self,
@@ -58,7 +67,7 @@ class Maps:
         samples: int | NDArray[Any],
     ) -> None:
         """Enter some voxels' results, whose signals are in units of ``unit``."""
-        flat, count = np.ravel_multi_index(index, self.mask.shape), len(model.maps)
+        count = len(model.maps)
         names = ["EXCESS_SCATTER", "OUTLIER", "NOT_CONVERGED", "UNLIKE_SCAN"]
         for kind in (0, 1):
             names += [flag_names(p)[kind] for p in model.maps.values()]
@@ -67,15 +76,26 @@ class Maps:
         marked = torch.zeros_like(estimate.residual, dtype=torch.int64)
         for name, row in zip(names, estimate.marks, strict=True):
             marked |= row * bits.get(name, 0)
-        density = estimate.log_likelihood.cpu().numpy() - samples * np.log(unit)
-        for array, values in (
-            (self.params, _rows(estimate.params, unit)),
-            (self.std, _rows(estimate.std[:count], unit)),
-            (self.residual, estimate.residual.cpu().numpy() * unit),
-            (self.log_likelihood, density),
-            (self.status, marked.cpu().numpy() | at_floor * Status.AT_FLOOR.value),
-        ):
-            array.reshape(-1, *values.shape[1:])[flat] = values
+        wanted = estimate.params, estimate.std[:count], estimate.residual, marked
+        params, std, residual, status = map(_on_host, wanted)
+        density = _on_host(estimate.log_likelihood)
+        samples = np.broadcast_to(samples, unit.shape)
+
+        def enter(part: slice) -> None:
+            flat = np.ravel_multi_index([axis[part] for axis in index], self.mask.shape)
+            for array, values in (
+                (self.params, _in_image_units(params[part], unit[part])),
+                (self.std, _in_image_units(std[part], unit[part])),
+                (self.residual, residual[part] * unit[part]),
+                (
+                    self.log_likelihood,
+                    density[part] - samples[part] * np.log(unit[part]),
+                ),
+                (self.status, status[part] | at_floor[part] * Status.AT_FLOOR.value),
+            ):
+                array.reshape(-1, *values.shape[1:])[flat] = values
+
+        in_parts(enter, len(unit), len(estimate.params))
 
     def without_sigma(self, volumes: int) -> None:
         """Blank the uncertainty, and take each voxel's residual for its sigma."""

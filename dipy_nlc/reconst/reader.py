@@ -11,9 +11,10 @@ from torch import Tensor
 
 from dipy_nlc.backend.devices import CPU
 from dipy_nlc.backend.plan import plan_for
+from dipy_nlc.backend.threads import filled
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.likelihood.moments import MOST_COILS
-from dipy_nlc.noise.body import above_floor, body_mask
+from dipy_nlc.noise.body import Brightness
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.reconst.status import Status
 from dipy_nlc.scan.acquisition import Acquisition
@@ -85,9 +86,9 @@ class VoxelReader:
     ) -> None:
         self.data, self.mask, self.noise, self.volumes = data, mask, noise, len(bvals)
         self.is_image = mask.ndim in (2, 3) and np.sum(np.array(mask.shape) > 1) > 1
-        self.body = self.tissue = above_floor(data, bvals, noise)
-        if self.is_image:
-            self.body = body_mask(data, bvals, noise)
+        brightness = Brightness(data, bvals, noise)
+        self.tissue = brightness.above_floor()
+        self.body = brightness.body() if self.is_image else self.tissue
         self._teachers = self.body & self.tissue
         if not self._teachers.any():
             self.body = self._teachers = mask
@@ -109,7 +110,8 @@ class VoxelReader:
         self._scale = 2.0 ** np.clip(np.frexp(level)[1], -most, most).item()
         units = self._values(sample(self._teachers, _TYPICAL_VOXELS), CPU)[1]
         self._typical = units[units > 0].median().item() if (units > 0).any() else 1.0
-        self._assumed = assumed_noise(noise, loss)
+        unmarked = replace(noise, air_mask=None, plateau_mask=None)
+        self._assumed = assumed_noise(unmarked, loss)
         factors = self._assumed.factors()
         self._factors = None if factors is None else factors[:, self.order, None]
 
@@ -126,7 +128,11 @@ class VoxelReader:
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return (volumes, voxels), each voxel's unit, and which are finite."""
         order = torch.from_numpy(self.order).to(device)
-        values = self._tensor(self.data[index], device).T.index_select(0, order)
+        rows = filled(
+            np.empty((len(index[0]), self.volumes), self.data.dtype),
+            lambda part: self.data[tuple(axis[part] for axis in index)],
+        )
+        values = self._tensor(rows, device).T.index_select(0, order)
         largest = values.abs().amax(0)
         finite = largest.isfinite()
         if self.noise.zero_level:

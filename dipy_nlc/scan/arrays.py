@@ -41,21 +41,21 @@ def as_mask(mask: Any, shape: tuple[int, ...], name: str = "mask") -> Mask:
     return mask
 
 
-def _blocks(mask: Mask) -> Iterator[NDArray[np.intp]]:
-    for start in range(0, mask.size, _BLOCK):
-        yield start + np.flatnonzero(mask.flat[start : start + _BLOCK])
+def _blocks(mask: Mask) -> list[Mask]:
+    """Return runs of a mask, in which indices take little memory."""
+    return np.split(mask.ravel(), range(_BLOCK, mask.size, _BLOCK))
 
 
 def batches(mask: Mask, size: int) -> Iterator[Index]:
     """Yield the indices of a mask's voxels, ``size`` at a time."""
-    waiting = np.empty(0, np.intp)
-    for block in _blocks(mask):
-        waiting = np.concatenate([waiting, block])
-        while len(waiting) >= size:
-            yield np.unravel_index(waiting[:size], mask.shape)
-            waiting = waiting[size:]
-    if len(waiting):
-        yield np.unravel_index(waiting, mask.shape)
+    waiting: list[NDArray[np.intp]] = []
+    for number, block in enumerate(_blocks(mask)):
+        waiting.append(number * _BLOCK + np.flatnonzero(block))
+        while sum(map(len, waiting)) >= size:
+            ready, *waiting = np.split(np.concatenate(waiting), [size])
+            yield np.unravel_index(ready, mask.shape)
+    if any(map(len, waiting)):
+        yield np.unravel_index(np.concatenate(waiting), mask.shape)
 
 
 def sample(mask: Mask, size: int) -> Index:
@@ -63,9 +63,11 @@ def sample(mask: Mask, size: int) -> Index:
     count = int(np.count_nonzero(mask))
     ranks = np.sort(np.random.default_rng(0).choice(count, min(size, count), False))
     chosen = []
-    for block in _blocks(mask):
-        chosen.append(block[ranks[(ranks >= 0) & (ranks < len(block))]])
-        ranks = ranks - len(block)
+    for number, block in enumerate(_blocks(mask)):
+        places = np.flatnonzero(block)
+        own = ranks[(ranks >= 0) & (ranks < len(places))]
+        chosen.append(number * _BLOCK + places[own])
+        ranks = ranks - len(places)
     return np.unravel_index(np.concatenate(chosen), mask.shape)
 
 

@@ -16,6 +16,7 @@ _Flags = NDArray[np.bool_]
 _Numbers = NDArray[np.intp]
 
 _SAMPLE_VOXELS = 8192
+_SEARCHED_VOXELS = 2**21
 _ADC_VOXELS = 1000
 _FEWEST_VOXELS = 20
 # Shares by which one "b = 0" volume is darker than another, over all tissue.
@@ -107,6 +108,8 @@ def check_series(
 
 def _sample_voxels(series: NDArray[Any]) -> _Floats:
     """Return voxels outside any zeroed border, with 0 for each unusable value."""
+    step = math.ceil((series[..., 0].size / _SEARCHED_VOXELS) ** 0.5) or 1
+    series = series[(slice(None, None, step),) * min(2, series.ndim - 1)]
     filled = np.zeros(series.shape[:-1], bool)
     for volume in np.linspace(0, series.shape[-1] - 1, 5).astype(int):
         filled |= series[..., volume] > 0
