@@ -1,5 +1,8 @@
 """What needs a real GPU."""
 
+from pathlib import Path
+
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -7,8 +10,10 @@ from dipy.core.gradients import gradient_table
 
 import dipy_nlc
 from dipy_nlc import NLCIVIMModel, NLCLoss, NLCTensorModel, trace_gradient_table
+from dipy_nlc.backend import plan
 from dipy_nlc.backend.devices import DeviceWarning
 from dipy_nlc.simulation import fibres, patient
+from dipy_nlc.workflows import cli
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device"),
@@ -108,6 +113,32 @@ def test_with_no_memory_at_all_auto_takes_the_cpu(limit_memory):
     limit_memory(0)
     with pytest.warns(DeviceWarning, match="memory"):
         assert fit(scan, neighbours=False).settings.device == "cpu"
+
+
+@pytest.mark.parametrize("kind", [NLCIVIMModel, NLCTensorModel])
+def test_a_fit_stays_within_its_share_of_memory(kind, monkeypatch):
+    share = 2**18 * plan._BYTES_PER_VALUE  # the least that has batches of this size
+    monkeypatch.setattr(plan, "memory_share", lambda _: share)
+    simulate = fibres if kind is NLCTensorModel else patient
+    scan = simulate(shape=(160, 160, 6 if kind is NLCTensorModel else 24))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    fit(scan, kind, device="cuda", fit_method="variational")
+    assert torch.cuda.max_memory_allocated() - before < share
+
+
+def test_a_study_shares_the_card_and_resumes_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate("abc"):
+        scan = patient(shape=SHAPE, seed=seed)
+        Path("in", name).mkdir(parents=True)
+        nib.save(nib.Nifti1Image(scan.data, np.eye(4)), f"in/{name}/dwi.nii")
+        np.savetxt(f"in/{name}/dwi.bval", scan.bvals)
+    study = ["in/*/dwi.nii", "--out_dir", "out", "--skip_report"]
+    assert cli.fit([*study, "--device", "cuda", "--n_jobs", "2"]) == 0
+    assert cli.fit([*study, "--device", "cpu", "--resume"]) == 0
+    for name in "abc":
+        assert '"device": "cuda:' in Path("out", name, "nlc.json").read_text()
 
 
 def test_loss_equals_that_of_the_cpu():
