@@ -13,7 +13,7 @@ import resource
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -240,33 +240,25 @@ def loss() -> Table:
         yield [str(n_coils), *(f"{1000 * x:.0f}" for x in _time_losses(n_coils))]
 
 
-def _time_gpu(small: Path, large: Path | None, options: dict[str, Any]) -> list[float]:
+def _time_gpu(small: Path, large: Path, method: str) -> list[float]:
     data, mask, bvals = _load_scan(small)
     gtab = trace_gradient_table(bvals)
-    model = NLCIVIMModel(gtab, progress=False, device="cuda", **options)
-    times = [seconds(partial(model.fit, data, mask)) for _ in range(2 if large else 1)]
-    if large:
-        data, mask, _ = _load_scan(large)
-        start = time.perf_counter()
-        noise = estimate_noise(data, gtab)
-        on_noise = time.perf_counter() - start
-        fit = seconds(partial(model.fit, data, mask, noise=noise))
-        times += [on_noise + fit, on_noise, torch.cuda.max_memory_allocated() / 1e9]
-    return times
+    model = NLCIVIMModel(gtab, fit_method=method, progress=False, device="cuda")
+    times = [seconds(partial(model.fit, data, mask)) for _ in range(2)]
+    data, mask, _ = _load_scan(large)
+    times += [seconds(partial(model.fit, data, mask))]
+    noise = estimate_noise(data, gtab)
+    times += [seconds(partial(model.fit, data, mask, noise=noise))]
+    return [*times, torch.cuda.max_memory_allocated() / 1e9]
 
 
 def gpu() -> Table:
-    """Time a million voxels twice and then ten million, with a warm cache."""
-    yield ["Method", "10⁶ voxels, s", "Again", "10⁷", "Of that, noise", "GPU's GB"]
+    """Time a million voxels twice and then ten million, in one new process."""
+    yield ["Method", "10⁶ voxels, s", "Again", "10⁷", "10⁷, noise given", "GPU's GB"]
     with large_scan() as small, large_scan(ten_million=True) as large:
-        compiled = ({"fit_method": method, "compiled": True} for method in METHODS)
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(partial(in_new_process, _time_gpu, small, None), compiled))
-        for name, compiles in (("eager", False), ("compiled", True)):
-            for method in METHODS:
-                options = {"fit_method": method, "compiled": compiles}
-                found = in_new_process(_time_gpu, small, large, options)
-                yield [f"{method}, {name}", *(f"{x:.1f}" for x in found)]
+        for method in METHODS:
+            found = in_new_process(_time_gpu, small, large, method)
+            yield [method, *(f"{x:.1f}" for x in found)]
 
 
 if __name__ == "__main__":
