@@ -26,7 +26,7 @@ def publish(name: str, table: Iterable[list[str]], *, keep: bool = False) -> Non
         if len(lines) == 1:
             lines.append(_line(["---"] * len(row)))
     print()
-    place = re.compile(rf"^<!-- table {name} -->\n\n((?:\|.*\n)*)", re.MULTILINE)
+    place = re.compile(rf"^<!-- table {name} -->\n\n((?:\|.*\n)*)\n?", re.MULTILINE)
     for page in MANUAL.glob("*.md"):
         text = page.read_text("utf-8")
         if found := place.search(text):
@@ -34,9 +34,8 @@ def publish(name: str, table: Iterable[list[str]], *, keep: bool = False) -> Non
             if keep:
                 lines = list({x.split("|")[1]: x for x in earlier + lines}.values())
             written = "".join(f"{line}\n" for line in lines)
-            page.write_text(
-                text[: found.start(1)] + written + text[found.end(1) :], "utf-8"
-            )
+            whole = f"{text[: found.start(1)]}{written}\n{text[found.end() :]}"
+            page.write_text(whole.rstrip() + "\n", "utf-8")
             return
     raise LookupError(f"No page of the manual has a place for the table {name}.")
 
