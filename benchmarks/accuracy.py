@@ -216,7 +216,7 @@ def noise() -> Table:
             )
         *levels, worst = (f"{value:.1f}" for value in np.max(rows, axis=0))
         if change is denoised:  # its sigma and N describe what is left of the noise
-            levels[:2] = "", ""
+            levels[:2] = "-", "-"
         settings = ", ".join(f"{key}={value}" for key, value in options.items())
         yield [
             f"`{settings}`" + (f", {change.__name__}" if change else ""),

@@ -32,7 +32,6 @@ from dipy_nlc import (
     NLCIVIMModel,
     NLCLoss,
     correct_noise_floor,
-    estimate_noise,
     trace_gradient_table,
 )
 from dipy_nlc.simulation import abdomen, patient
@@ -247,14 +246,12 @@ def _time_gpu(small: Path, large: Path, method: str) -> list[float]:
     times = [seconds(partial(model.fit, data, mask)) for _ in range(2)]
     data, mask, _ = _load_scan(large)
     times += [seconds(partial(model.fit, data, mask))]
-    noise = estimate_noise(data, gtab)
-    times += [seconds(partial(model.fit, data, mask, noise=noise))]
     return [*times, torch.cuda.max_memory_allocated() / 1e9]
 
 
 def gpu() -> Table:
     """Time a million voxels twice and then ten million, in one new process."""
-    yield ["Method", "10⁶ voxels, s", "Again", "10⁷", "10⁷, noise given", "GPU's GB"]
+    yield ["Method", "10⁶ voxels, s", "Again", "10⁷", "GPU's GB"]
     with large_scan() as small, large_scan(ten_million=True) as large:
         for method in METHODS:
             found = in_new_process(_time_gpu, small, large, method)
