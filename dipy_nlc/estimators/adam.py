@@ -9,6 +9,7 @@ from torch.optim.adam import adam
 from tqdm.auto import trange
 
 _PEAK_RATE = 2e-2
+_SLOW_SHARE = 0.5
 _WARM_UP = 0.1
 _LONGEST_GRADIENT = 300.0
 
@@ -25,6 +26,7 @@ def minimise(
     steps: int,
     *,
     progress: bool,
+    slow: Sequence[Tensor] = (),
 ) -> Tensor:
     """Minimise a loss with Adam, without waiting for the device.
 
@@ -38,6 +40,8 @@ def minimise(
         How many to take.
     progress : bool
         Whether to show a progress bar.
+    slow : sequence of Tensor, optional
+        What else to adjust, at a lower rate.
 
     Returns
     -------
@@ -46,35 +50,40 @@ def minimise(
     """
     # Adam is called as a function, since building a torch.optim class imports the
     # compiler, which takes about as long as the training.
-    means = [torch.zeros_like(parameter) for parameter in parameters]
-    squares = [torch.zeros_like(parameter) for parameter in parameters]
-    counts = [parameter.new_zeros(()) for parameter in parameters]
+    everything = [*parameters, *slow]
+    means = [torch.zeros_like(parameter) for parameter in everything]
+    squares = [torch.zeros_like(parameter) for parameter in everything]
+    counts = [parameter.new_zeros(()) for parameter in everything]
+    groups = [(slice(len(parameters)), 1.0)]
+    if slow:
+        groups.append((slice(len(parameters), None), _SLOW_SHARE))
     history = []
     hidden = None if progress else True  # None shows it on a terminal only
     bar = trange(steps, desc="Training", unit="step", leave=False, disable=hidden)
     for step in bar:
         with torch.enable_grad():
             loss = loss_at(step)
-            gradients = torch.autograd.grad(loss, parameters)
+            gradients = torch.autograd.grad(loss, everything)
         norm = torch.cat([gradient.flatten() for gradient in gradients]).norm()
-        with torch.no_grad():
-            adam(
-                list(parameters),
-                [gradient.contiguous() for gradient in gradients],
-                means,
-                squares,
-                [],
-                counts,
-                fused=True,
-                grad_scale=(norm / _LONGEST_GRADIENT).clamp_min(1),
-                found_inf=(~norm.isfinite()).float(),
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.995,
-                lr=_learning_rate(step / steps),
-                weight_decay=0.0,
-                eps=1e-3,
-                maximize=False,
-            )
+        for group, share in groups:
+            with torch.no_grad():
+                adam(
+                    everything[group],
+                    [gradient.contiguous() for gradient in gradients[group]],
+                    means[group],
+                    squares[group],
+                    [],
+                    counts[group],
+                    fused=True,
+                    grad_scale=(norm / _LONGEST_GRADIENT).clamp_min(1),
+                    found_inf=(~norm.isfinite()).float(),
+                    amsgrad=False,
+                    beta1=0.9,
+                    beta2=0.995,
+                    lr=share * _learning_rate(step / steps),
+                    weight_decay=0.0,
+                    eps=1e-3,
+                    maximize=False,
+                )
         history.append(loss.detach())
     return torch.stack(history)

@@ -80,7 +80,9 @@ def train(
         loss = training_loss(estimator, voxels[batch], inputs[:, batch], noise)
         return (loss * emphasis[batch]).mean()
 
-    parameters = [*network.parameters(), *(prior.parameters() if prior else ())]
+    weights, table = [*network.parameters()], [*prior.parameters()] if prior else []
+    # At the prior's pace, a long training of the network amplifies rounding errors.
+    fast, slow = (table, weights) if prior and not brief else (weights + table, [])
     steps = _BRIEF_STEPS if brief else min(steps, 100 + count // 4)
-    history = minimise(parameters, loss_at, steps, progress=progress)
+    history = minimise(fast, loss_at, steps, progress=progress, slow=slow)
     return estimator, history / len(voxels.signals)
