@@ -5,6 +5,7 @@ and changes the process's logging for good, so its parser is driven from here.
 """
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -123,6 +124,23 @@ def _build_parser(command: str, flow: NLCWorkflow) -> _Parser:
     return parser
 
 
+@contextmanager
+def _brief_spinning() -> Iterator[None]:
+    """Have OpenMP, if PyTorch loads it now, soon put its idle threads to sleep.
+
+    By default they spin so long that two commands on the same cores stall each other.
+    """
+    chosen = {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
+    if not chosen:
+        os.environ["GOMP_SPINCOUNT"] = "1000"
+    try:
+        yield
+    finally:
+        if not chosen:
+            os.environ.pop("GOMP_SPINCOUNT", None)
+
+
+@_brief_spinning()
 def _run(command: str, class_name: str, argv: Sequence[str] | None) -> int:
     flow_class = getattr(import_module(f"dipy_nlc.workflows.{command}"), class_name)
     arguments = sys.argv[1:] if argv is None else [str(word) for word in argv]

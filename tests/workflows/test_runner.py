@@ -86,3 +86,20 @@ def test_the_wheel_runs_outside_the_checkout(scan, tmp_path):
     done = python("-c", script, *scan, *options, env=environment)
     assert Path(done.stdout).is_relative_to(tmp_path)
     assert "Methods" in Path("report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
+def test_a_command_spins_briefly_and_leaves_the_environment_as_it_was(scan):
+    script = (
+        "import os; from dipy_nlc.workflows import cli; "
+        f"cli.noise({list(scan)}); print('GOMP_SPINCOUNT' in os.environ)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        env={"OMP_DISPLAY_ENV": "verbose"},
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "GOMP_SPINCOUNT = '1000'" in done.stderr
+    assert done.stdout.endswith("False\n")
