@@ -28,12 +28,7 @@ from peer_fitters import OURS, PEERS, Task
 from scipy import special
 from tables import Table
 
-from dipy_nlc import (
-    NLCIVIMModel,
-    NLCLoss,
-    correct_noise_floor,
-    trace_gradient_table,
-)
+from dipy_nlc import NLCIVIMModel, NLCLoss, correct_noise_floor, trace_gradient_table
 from dipy_nlc.simulation import abdomen, patient
 
 METHODS = ("variational", "mle")

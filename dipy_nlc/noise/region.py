@@ -116,8 +116,7 @@ def read_moments(slices: Slices, mask: Mask, volumes: Mask) -> Moments | None:
     values = slices.filled[mask]
     values /= level[mask][:, None]
     stored_mean = values.mean(0)
-    constant = (values == values[0, volumes][0]).all(0)[volumes].all()
-    if constant or stored_mean.min() <= 0:
+    if not np.ptp(values[:, volumes]) or stored_mean.min() <= 0:
         return None
     centred = values - stored_mean
     covariance = centred.T @ centred / len(values)
@@ -129,13 +128,11 @@ def read_moments(slices: Slices, mask: Mask, volumes: Mask) -> Moments | None:
     unit = np.sqrt(np.mean(level[mask] ** -2.0))
     mean, variance = stored_mean, covariance.diagonal() + 1e-12
     spread = np.sqrt(variance[volumes])
-    if slices.zero_level:
-        zero = slices.values[mask] == 0
+    if (zero := (slices.values == 0)[mask]).any():
         mean, variance = _uncensored(values, zero, slices.threshold * unit)
     # What the volumes share is a gradient or a ghost, and not noise.
-    together = covariance[volumes][:, volumes] @ (1 / spread) @ (1 / spread) - len(
-        spread
-    )
+    between = covariance[volumes][:, volumes] / np.outer(spread, spread)
+    together = between.sum() - len(spread)
     shared = together / max(len(spread) * (len(spread) - 1), 1)
     excess = shared / np.mean(1 / spread) ** 2 + (slices.grey_level * unit) ** 2 / 12
     variance = np.maximum(variance - excess, variance / 2) + 1e-12
@@ -150,7 +147,7 @@ def _uncensored(values: Floats, zero: Mask, threshold: float) -> tuple[Floats, F
     """
     mean, variance, share = values.mean(0), values.var(0) + 1e-12, zero.mean(0)
     first, second = ((values**k * ~zero).mean(0) for k in (1, 2))
-    for _ in range(30 if share.any() else 0):
+    for _ in range(30):
         n_coils = coils_at_sharpness(mean**2 / variance)
         sigma = mean / floor_mean(n_coils)
         below = gammainc(

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dipy_nlc.backend.threads import filled, in_parts
+from dipy_nlc.backend.threads import in_parts
 from dipy_nlc.estimators.estimator import Estimate
 from dipy_nlc.models.description import SignalModel
 from dipy_nlc.models.equation import SignalEquation
@@ -45,17 +45,14 @@ class Maps:
     def blank(cls, mask: Mask, equation: SignalEquation, model: SignalModel) -> "Maps":
         """Return maps that are NaN inside the mask, and 0 outside."""
         parameters = len(equation.constrain(equation.centre))
-        nan = np.ascontiguousarray(np.where(mask, np.float32("nan"), np.float32(0)))
-
-        def repeated(count: int) -> NDArray[np.float32]:
-            maps = np.empty((*mask.shape, count), np.float32)
-            return filled(maps, lambda rows: nan[rows, ..., None].repeat(count, -1))
-
-        params, std = repeated(parameters), repeated(len(model.maps))
+        blank = np.ascontiguousarray(np.where(mask, np.float32("nan"), np.float32(0)))
+        params, std = (
+            blank[..., None].repeat(n, -1) for n in (parameters, len(model.maps))
+        )
         status = np.zeros(
             mask.shape, np.min_scalar_type(max(status_bits(model).values()))
         )
-        return cls(params, std, status, nan, nan.copy(), mask)
+        return cls(params, std, status, blank, blank.copy(), mask)
 
     def store(
         self,
