@@ -1,7 +1,7 @@
 """An estimator, composed of a start, a prior and a solver; and what it returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from dipy_nlc.estimators.scatter import Scatter, Surroundings
 from dipy_nlc.estimators.scoring import (
     BROAD_POSTERIOR,
     LIKELIHOOD,
-    fisher_std,
+    fisher_errors,
     grid_start,
     optimise,
 )
@@ -33,16 +33,22 @@ Solver = Callable[[Any, Voxels], tuple[Tensor, Tensor | None]]
 class Estimate(PerVoxel):
     """Results for a batch, with voxels on the last axis and S0 in the batch's units.
 
-    ``at_bound`` and ``undetermined`` have a row for each row of ``std``.
+    ``floor_slope``, ``at_bound`` and ``undetermined`` have a row for each row of
+    ``std``. The first is how far a result moves for a relative change of the floor.
     """
 
     params: Tensor
     std: Tensor
+    floor_slope: Tensor
     flags: Flags
     at_bound: Tensor
     undetermined: Tensor
     residual: Tensor
     log_likelihood: Tensor
+
+    def with_floor_error(self, error: float) -> "Estimate":
+        """Return the results with the floor's relative standard error in ``std``."""
+        return replace(self, std=self.std.hypot(error * self.floor_slope))
 
     @classmethod
     def at(
@@ -71,13 +77,15 @@ def _judged(
     std: Tensor | None,
     is_posterior: bool,
 ) -> Estimate:
-    data_std, predicted = fisher_std(equation, voxels, params), equation.signal(params)
+    data_std, floor_slope = fisher_errors(equation, voxels, params)
+    predicted = equation.signal(params)
     residuals = voxels.signals - voxels.moments(predicted)[0]
     clarity = voxels.information(predicted) * predicted**2
     at_bound = equation.at_bound(params, std if is_posterior else None)
     return Estimate(
         params,
         data_std if std is None else std * (data_std > 0),  # exactly 0 if fixed
+        floor_slope,
         flags,
         at_bound,
         equation.undetermined(params, data_std, clarity),

@@ -9,7 +9,7 @@ from dipy_nlc.backend.batches import in_batches
 from dipy_nlc.estimators.estimator import Estimate
 from dipy_nlc.estimators.gaussian import Gaussian, cholesky, diagonal
 from dipy_nlc.estimators.linearised import Linearised
-from dipy_nlc.estimators.scoring import NEGLIGIBLE_GAIN
+from dipy_nlc.estimators.scoring import FLOOR_NUDGE, NEGLIGIBLE_GAIN
 from dipy_nlc.estimators.weighed import Flags, Weighed
 from dipy_nlc.models.directions import DirectionalEquation
 from dipy_nlc.models.scalar import ScalarEquation
@@ -115,6 +115,14 @@ def fit_regions(
     errors[0] += dispersion / total(found.S0_information[0])
     std = torch.zeros_like(typical)
     std[equation.rows] = errors.sqrt().float() * slopes
+    # The same samples, under a floor that is a little higher, press for other values.
+    raised = replace(voxels, sigma=voxels.sigma * (1 + FLOOR_NUDGE))
+    nudged_fit = in_batches(Linearised.at, scale, raised, params, values=len(predicted))
+    pressure = total(nudged_fit.score) * (1 + FLOOR_NUDGE) ** 2 - score
+    shift = (axes * (axes * pressure / dispersion).sum(1, keepdim=True)).sum(0)
+    shift = torch.cat([-(shift * mean(found.coupling)).sum(0, keepdim=True), shift])
+    floor_slope = torch.zeros_like(typical)
+    floor_slope[equation.rows] = shift.float() * slopes / FLOOR_NUDGE
     flags = replace(
         Flags.none(gain),
         scattered=dispersion > 4 * overlap,
@@ -124,6 +132,7 @@ def fit_regions(
     return Estimate(
         typical,
         std,
+        floor_slope,
         flags,
         equation.at_bound(typical),
         equation.undetermined(typical, std),

@@ -17,6 +17,7 @@ _MOST_STEPS = 48
 _FIRST_DAMPING = 0.1
 _UNSEEN = 1e30  # nats: the value and the promise before the first step
 _LONGEST_STEP = 2.0
+FLOOR_NUDGE = 0.01
 NEGLIGIBLE_GAIN = 0.1  # nats, or under half a standard deviation
 
 
@@ -153,15 +154,22 @@ def optimise(
     return Gaussian(found.free, factor), ~(found.promise < NEGLIGIBLE_GAIN)
 
 
-def fisher_std(equation: SignalEquation, voxels: Voxels, params: Tensor) -> Tensor:
+def fisher_errors(
+    equation: SignalEquation, voxels: Voxels, params: Tensor
+) -> tuple[Tensor, Tensor]:
     """Return the standard deviation of the equation's summaries, from the data alone.
 
-    It levels off at the equation's ``vague_std``, where the data say nothing.
+    It levels off at the equation's ``vague_std``, where the data say nothing. The
+    second result is how far the summaries move for a relative change of the floor.
     """
     predicted, jacobian = equation.linearise(params)
-    unit = equation.vague_std(params)
-    information = gram(jacobian, voxels.information(predicted)) * unit * unit[:, None]
-    information = information + diagonal(torch.ones_like(unit))
-    offsets = unit * Gaussian(params, cholesky(information)).axes()
+    unit, weights = equation.vague_std(params), voxels.information(predicted)
+    information = gram(jacobian, weights) * unit * unit[:, None]
+    fit = Gaussian(params, cholesky(information + diagonal(torch.ones_like(unit))))
+    pull = weights * voxels.floor_slope(predicted) * FLOOR_NUDGE
+    shift = fit.times_covariance(
+        unit * torch.stack([(x * pull).sum(0) for x in jacobian])
+    )
+    offsets = unit * torch.cat([fit.axes(), shift[None]])
     change = equation.summarise(params + offsets) - equation.summarise(params - offsets)
-    return (change**2).sum(0).sqrt() / 2
+    return (change[:-1] ** 2).sum(0).sqrt() / 2, change[-1] / (2 * FLOOR_NUDGE)

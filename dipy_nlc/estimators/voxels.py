@@ -136,6 +136,12 @@ class Voxels(PerVoxel):
         power = predicted * predicted * precision
         return information * power / (power + self.n_coils)
 
+    def floor_slope(self, predicted: Tensor) -> Tensor:
+        """Return each signal's change that offsets a relative rise of the floor."""
+        if self.bessel is None:
+            return torch.zeros_like(predicted)
+        return -2 * self.n_coils * self.sigma**2 / predicted.maximum(1e-3 * self.sigma)
+
     def moments(self, predicted: Tensor) -> tuple[Tensor, Tensor]:
         """Return the magnitude's approximate mean and variance, to judge residuals."""
         if self.bessel is None:

@@ -98,3 +98,29 @@ def averaging_factors(n_coils: float, variance_ratio: Floats) -> Floats:
     coils = coils_at_sharpness(floor_sharpness(n_coils) / variance_ratio)
     coils = np.where(variance_ratio == 1, n_coils, coils)
     return np.stack([floor_mean(n_coils) / floor_mean(coils), coils / n_coils])
+
+
+def averaging_shortfall(n_coils: float, factors: Floats) -> Floats:
+    """Return by how much bright samples fall short under ``averaging_factors``.
+
+    A magnitude's squared mean is S² plus the squared floor, less the rise of its
+    variance above that at the floor. An average keeps that rise in its mean, but the
+    factors narrow it. A trace image, which is a geometric mean, loses it once more.
+
+    Returns
+    -------
+    ndarray, shape (volumes,)
+        In the squared magnitude, as a share of the volume's squared floor.
+    """
+
+    def rise(coils: ArrayLike) -> Floats:
+        return (1 - floor_variance(coils)) / floor_mean(coils) ** 2
+
+    on_sigma, coils = factors[0], factors[1] * n_coils
+    power = (on_sigma * floor_mean(coils) / floor_mean(n_coils)) ** 2
+    # A geometric mean takes from the squared floor what it takes from the variance.
+    # A mean of complex images takes far more, and leaves N as it is.
+    lowered = (1 - power) * floor_sharpness(n_coils)
+    narrowed = 1 - floor_sharpness(n_coils) / floor_sharpness(coils)
+    geometric = np.where(lowered < 2 * narrowed, (1 + lowered.clip(0)) / power, 1)
+    return geometric * rise(n_coils) - rise(coils)

@@ -9,6 +9,14 @@ from dipy_nlc.models import kurtosis
 from dipy_nlc.models.description import SignalModel
 from dipy_nlc.models.equation import decay
 from dipy_nlc.models.ivim import IVIM
+from dipy_nlc.scan.arrays import Floats
+
+GAUSSIAN_UP_TO = 1000  # s/mm²
+
+
+def shows_kurtosis(bvals: Floats) -> bool:
+    """Return whether b-values reach beyond the range in which tissue looks Gaussian."""
+    return bool(bvals.max() > 1.03 * GAUSSIAN_UP_TO)
 
 
 def signal(

@@ -19,11 +19,20 @@ from dipy_nlc.scan.arrays import as_mask, as_series
 
 _SCAN_AGREES_WITHIN = 2.0
 
-HIDDEN_FLOOR = (
+_TOO_LOW = (
     "This scan does not show its noise floor, so the floor is probably still in the "
-    "maps, where it makes diffusion look slower. To reveal it, use images whose air is "
-    "not zeroed or cropped, mark bone, lung, gas or urine with noise_mask, or give a "
-    "noise_scan, or sigma with n_coils."
+    "maps, where it makes diffusion look slower."
+)
+_UNCERTAIN = (
+    "This scan shows its noise floor in only a few places. Between them the floor may "
+    "be too low, which makes diffusion look slower, or too high, which makes it look "
+    "faster."
+)
+_REMEDIES = (
+    "To reveal it, use images whose air is not zeroed or cropped, mark bone, lung, gas "
+    "or urine with noise_mask, or give a noise_scan, or sigma with n_coils. If the "
+    "scan was denoised, resampled or masked, estimate the noise of the raw scan, and "
+    "give that as noise (--noise)."
 )
 
 
@@ -112,7 +121,9 @@ def estimate_noise(
     if level_factors is not None or coil_factors is not None:
         noise = by_volume(noise, (level, level_factors), (coils, coil_factors))
     if not noise.floor_found:
-        warnings.warn(HIDDEN_FLOOR, HiddenFloorWarning, stacklevel=2)
+        is_unseen = noise.air_mask is None and noise.plateau_mask is None
+        message = f"{_TOO_LOW if is_unseen else _UNCERTAIN} {_REMEDIES}"
+        warnings.warn(message, HiddenFloorWarning, stacklevel=2)
     if evidence.is_real_valued:
         return replace(noise, has_floor=False)
     return replace(noise, zero_level=evidence.slices.zero_level)

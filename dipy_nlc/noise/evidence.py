@@ -11,6 +11,8 @@ from dipy_nlc.noise.slices import Slices
 from dipy_nlc.noise.tissue import TissueFit, fit_profile
 from dipy_nlc.scan.arrays import Floats
 
+_MOST_NEGATIVE = 0.05
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -26,32 +28,24 @@ class Evidence:
         return measure_residuals(self.slices, self.bvecs, self.slices.valid)
 
     @cached_property
-    def _negative_shares(self) -> tuple[float, float]:
-        """The share of plainly negative samples, and of any in bright voxels."""
-        values = self.slices.values[self.slices.valid]
-        if values.min(initial=0) == 0:
-            return 0.0, 0.0
-        peaks = np.abs(values).max(1)
-        bright = np.quantile(peaks, 0.95)
-        in_tissue = values[peaks >= 0.2 * bright]
-        return (values < -1e-3 * bright).mean(), (in_tissue < 0).mean()
-
-    @property
     def is_real_valued(self) -> bool:
-        """Whether more samples are negative than interpolating magnitudes explains."""
-        overall, in_tissue = self._negative_shares
-        return bool(overall > 0.1 or in_tissue > 0.002)
+        """Whether the darkest samples are negative more often than magnitudes are.
 
-    @property
-    def has_floor(self) -> bool:
-        """Whether nothing suggests that the floor is absent or has been subtracted."""
-        return not (self.is_real_valued or self._negative_shares[1])
+        Interpolation makes about one in a hundred magnitudes of pure noise negative.
+        """
+        slices = self.slices
+        if slices.values.min(initial=0) == 0:
+            return False
+        darkest = slices.values[..., slices.totals.argmin()][slices.valid]
+        # The other volumes choose the voxels, so as not to select their noise.
+        others = slices.values[slices.valid].sum(-1) - darkest
+        dark = darkest[others <= np.quantile(others, 0.1)]
+        return bool(np.mean(dark < 0) > _MOST_NEGATIVE)
 
     @property
     def _assumed_coils(self) -> float | None:
         """The given N or 1, or None for Gaussian noise."""
-        gaussian = self.is_real_valued or not (self.has_floor or self.n_coils)
-        return None if gaussian else self.n_coils or 1.0
+        return None if self.is_real_valued else self.n_coils or 1.0
 
     @cached_property
     def tissue(self) -> TissueFit | None:

@@ -14,12 +14,12 @@ from dipy_nlc.likelihood.moments import (
 )
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.profile import SIGNIFICANT
+from dipy_nlc.noise.residuals import NOISE_FREE
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.slices import Slices
 from dipy_nlc.scan.arrays import Floats
 
 _COILS_AGREE_WITHIN = 1.6
-_NOISE_FREE = 1e-4  # of the signal, as in a simulation
 
 Given = tuple[float | Floats | None, Floats | None]
 
@@ -153,7 +153,7 @@ def contradiction(
     ratio, least = _typical_ratio(evidence.slices, found, sigma), 1 / within
     if found.source == "tissue" and (boxes := evidence.residuals):
         chance = np.exp(SIGNIFICANT / np.sqrt(2 * boxes.freedom.sum()))
-        if chance > 2 or np.median(found.base_sigma) < _NOISE_FREE * boxes.levels.max():
+        if chance > 2 or np.median(found.base_sigma) < NOISE_FREE * boxes.levels.max():
             return None
         # With no volume to spare, the scatter is only an upper limit.
         within, least = within * chance, least / chance / (1 if boxes.complete else 20)

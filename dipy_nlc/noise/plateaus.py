@@ -28,30 +28,52 @@ class Plateaus(Floor):
     sharpness: float
 
 
-def _last_shells(slices: Slices) -> tuple[Mask, Mask] | None:
-    """Mark the highest shell, and the last that lies a quarter below it."""
+def _three_shells(slices: Slices) -> Mask | None:
+    """Mark the shells nearest under 1/4, 3/4 and all of the highest b, as (3, volumes).
+
+    Perfusion has faded by the first of them.
+    """
     if slices.bvals is None or not slices.shell.any():
         return None
-    earlier = slices.shell[slices.bvals <= 0.76 * slices.bvals.max()]
-    return slices.shell == earlier.max(initial=0), slices.last
+    limits = np.array([0.26, 0.76, 1])[:, None] * slices.bvals.max()
+    shells = np.where(slices.bvals <= limits, slices.shell, 0).max(1)
+    return slices.shell == shells[:, None]
+
+
+def floor_share(slices: Slices, curves: Floats, slowest: float = 0.0) -> Floats:
+    """Return the share of the last shell's mean at which (..., volumes) level off.
+
+    Signal and floor add in squares. The signal goes on falling as it has done, and at
+    least at the rate ``slowest``, in mm²/s. With under three shells, the share is NaN.
+    """
+    three = _three_shells(slices)
+    if three is None or slices.bvals is None or (three[0] & three[1]).any():
+        return np.full(curves.shape[:-1], np.nan)
+    weights = three / three.sum(1, keepdims=True)
+    first, second = np.diff(weights @ slices.bvals)
+    start, middle, end = np.moveaxis(curves @ weights.T, -1, 0) ** 2
+    start, middle = ratio(start, end), ratio(middle, end)
+    floor = np.zeros_like(end)
+    for _ in range(50):
+        fall = ratio((middle - floor).clip(0), start - floor) ** (second / first)
+        fall = np.minimum(fall, np.exp(-2 * slowest * second))
+        floor = ratio(1 - fall * middle, 1 - fall).clip(0, 1)
+    return floor**0.5
 
 
 def read_plateau(slices: Slices, mask: Mask) -> Plateaus | None:
     """Read a region, or return None if it has not reached the floor."""
-    if (shells := _last_shells(slices)) is None or slices.bvals is None:
+    if (three := _three_shells(slices)) is None:
         return None
-    before, last = shells
+    _, before, last = three
     if (moments := read_moments(slices, mask, last)) is None:
         return None
-    # Perfusion has faded by a quarter of the way.
-    first = slices.shell[slices.bvals <= 0.26 * slices.bvals.max()].max(initial=0)
-    three = (slices.shell == first, before, last)
-    bvals, means = ([x[s].mean() for s in three] for x in (slices.bvals, moments.mean))
-    left = _signal_left(np.array(bvals), np.array(means) / means[-1])
+    means = [moments.mean[shell].mean() for shell in three]
+    left = 1 - float(np.nan_to_num(floor_share(slices, moments.mean, _SLOWEST), nan=1))
     if max(left, _anatomy_left(slices, moments.mask, last)) > _MOST_LEFT:
         return None
     unbiased = moments.mean / moments.stored_mean
-    earlier, level = (slices.filled @ (unbiased * s / s.sum()) for s in shells)
+    earlier, level = (slices.filled @ (unbiased * s / s.sum()) for s in (before, last))
     # What is left of the signal goes with each voxel's own fall.
     share = left / max(means[1] / means[2] - 1, 1e-9)
     level = level - share * (earlier - level)
@@ -59,27 +81,13 @@ def read_plateau(slices: Slices, mask: Mask) -> Plateaus | None:
     spread = (1 + share) * float(sharpness * last.sum()) ** -0.5
     return Plateaus(
         moments.mask,
+        moments.mask,
         level,
         spread,
         moments.independent**-0.5,
         moments.correlation,
         sharpness,
     )
-
-
-def _signal_left(bvals: Floats, means: Floats) -> float:
-    """Return the share of the last of three means that is not floor.
-
-    Signal and floor add in squares, and the signal goes on falling as it has done.
-    """
-    (first, second), power, floor = np.diff(bvals), means**2, 1.0
-    if first == 0 or power[1] <= 1:
-        return 0.0
-    for _ in range(20):
-        fall = (power[1] - floor) / max(power[0] - floor, 1e-9)
-        fall = min(fall ** (second / first), np.exp(-2 * _SLOWEST * second))
-        floor = max((1 - fall * power[1]) / (1 - fall), 0)
-    return 1 - floor**0.5
 
 
 def _anatomy_left(slices: Slices, mask: Mask, last: Mask) -> float:
@@ -95,9 +103,9 @@ def _anatomy_left(slices: Slices, mask: Mask, last: Mask) -> float:
 
 def find_plateaus(slices: Slices, valid: Mask) -> Plateaus | None:
     """Return the darkest ``valid`` voxels that have fallen and levelled off."""
-    if (shells := _last_shells(slices)) is None or not slices.is_image:
+    if (three := _three_shells(slices)) is None or not slices.is_image:
         return None
-    before, last = (slices.mean(shell) for shell in shells)
+    before, last = (slices.mean(shell) for shell in three[1:])
     first = slices.mean(slices.shell == 0)
     # Flatness proves nothing in what has not fallen, such as fat.
     fallen = valid & (local_mean(first - _FALLEN * last, valid, 3)[0] > 0)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dipy_nlc.likelihood.moments import variance_at_mean
+from dipy_nlc.likelihood.moments import floor_sharpness, variance_at_mean
 from dipy_nlc.scan.arrays import Floats, Mask
 
 LEAST_STEP = np.log(1.25)  # in variance; from three averages to four is 1.33
@@ -26,6 +26,12 @@ class Profile:
     n_coils: float | None
     variance_ratio: Floats
     floor_ratio: Floats
+
+    @property
+    def relative_variance(self) -> float:
+        """That of pure noise over its squared mean, in the average volume."""
+        narrowed = np.mean(self.variance_ratio / self.floor_ratio**2)
+        return float(narrowed / floor_sharpness(self.n_coils or 1))
 
     def variance(self, means: Floats, sigma: Floats) -> Floats:
         """Return the variance of magnitudes with these (..., volumes) means."""

@@ -35,6 +35,21 @@ def ratio(image: Floats, level: Floats) -> Floats:
     return image / np.where(level > 0, level, np.inf)
 
 
+def roughness(image: Floats, mask: Mask, size: int) -> Floats:
+    """Return each voxel's squared difference from a mask's mean in a window."""
+    mean, count = local_mean(image, mask, size)
+    return (image - mean) ** 2 * count / np.maximum(count - 1, 1)
+
+
+def noise_overlap(slices: Slices) -> float:
+    """Return by how much correlated noise widens the spread of a 3 by 3 mean."""
+    image, valid = slices.mean(slices.last), slices.valid
+    near, wide = (local_mean(image, valid, size)[0] for size in (3, 7))
+    darker = valid & (wide <= np.median(wide[valid]))
+    windows, voxels = (np.median(np.abs(x - wide)[darker]) for x in (near, image))
+    return float(np.clip(3 * windows / (voxels or 1), 1, 3))
+
+
 def not_above(
     image: Floats,
     limit: Floats | float,
@@ -47,6 +62,7 @@ def not_above(
     ``spread`` is the standard deviation of one voxel.
     """
     excess, among = image - limit, valid
+    candidates = candidates & (excess <= SIGNIFICANT * spread)
     for size in WINDOWS:
         mean, count = local_mean(excess, among, size)
         among = candidates & among & (mean <= SIGNIFICANT * spread / np.sqrt(count))
@@ -60,7 +76,7 @@ def lower_envelope(
 
     ``spread`` is one voxel's standard deviation over its mean.
     """
-    mean, count = local_mean(image, slices.valid, 5)
+    mean, count = local_mean(image, slices.valid, 3)
     highest = mean * (1 + _GRADIENT + 2.5 * spread / np.sqrt(count))
     highest = np.where(slices.valid, highest, np.inf)
     limit = ndimage.minimum_filter(highest, (slices.side + 1, slices.side + 1, 1))
@@ -120,8 +136,11 @@ def read_moments(slices: Slices, mask: Mask, volumes: Mask) -> Moments | None:
         return None
     centred = values - stored_mean
     covariance = centred.T @ centred / len(values)
-    residuals = np.zeros((*mask.shape, min(4, volumes.sum())))
-    residuals[mask] = centred[:, np.flatnonzero(volumes)[-4:]]
+    # Texture, motion and what a denoiser has kept lie in the strongest components.
+    axes = np.linalg.eigh(covariance[volumes][:, volumes])[1]
+    weakest = axes[:, : -(-2 * len(axes) // 3)][:, -4:]
+    residuals = np.zeros((*mask.shape, weakest.shape[1]))
+    residuals[mask] = centred[:, volumes] @ weakest
     correlation = measure_correlation(
         slices.boxes(residuals), slices.boxes(mask)[..., None]
     )
@@ -170,6 +189,8 @@ class Floor:
     Attributes
     ----------
     mask : ndarray of bool, shape (x, y, slices)
+    surest : ndarray of bool, shape (x, y, slices)
+        The part of it that the rest must agree with.
     level : ndarray, shape (x, y, slices)
         In the mask, each voxel's reading of the floor's mean.
     spread : float
@@ -180,6 +201,7 @@ class Floor:
     """
 
     mask: Mask
+    surest: Mask
     level: Floats
     spread: float
     error: float
@@ -192,4 +214,5 @@ class Floor:
         independent = count[used] / correlated_voxels(self.correlation)
         errors = np.hypot(self.spread / np.sqrt(independent), _LEAST_ERROR)
         values = np.log(means[used] / mean_over_sigma)
-        return Readings(slices.centres(self.mask).T[used], values, errors)
+        is_sure = slices.boxes(self.surest).sum((1, 2))[used] > 0
+        return Readings(slices.centres(self.mask).T[used], values, errors, is_sure)

@@ -13,6 +13,7 @@ from dipy_nlc.noise.correlation import correlated_voxels, measure_correlation
 from dipy_nlc.noise.slices import Slices
 from dipy_nlc.scan.arrays import Floats, Mask
 
+NOISE_FREE = 1e-4  # of the signal, as in a simulation
 _LEVELS = 10  # that stand for the spread of signals in a box
 _TOLERATED_LEAK = 0.05  # of the noise, from the first basis function left out
 _EDGE_MARGIN = 1.4  # on the Marchenko-Pastur edge, as the floor narrows some volumes

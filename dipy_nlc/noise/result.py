@@ -6,7 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dipy_nlc.likelihood.moments import averaging_factors, floor_mean, magnitude_mean
+from dipy_nlc.likelihood.moments import (
+    averaging_factors,
+    floor_mean,
+    magnitude_mean,
+)
 from dipy_nlc.scan.arrays import Floats
 
 
@@ -45,6 +49,8 @@ class NoiseEstimate:
         False if the scan cannot show its floor, which is then probably set too low.
     zero_level : float
         What a sample stands for that rounding or a threshold set to 0, in image units.
+    floor_error : float
+        The floor's standard error, as a share of it. It is 0 for given values.
     """
 
     base_sigma: float | Floats
@@ -59,6 +65,7 @@ class NoiseEstimate:
     plateau_mask: NDArray[np.bool_] | None = field(default=None, repr=False)
     floor_found: bool = True
     zero_level: float = field(default=0.0, repr=False)
+    floor_error: float = 0.0
 
     def factors(self) -> Floats | None:
         """Return each volume's factors on sigma and the coil count, as (2, volumes)."""

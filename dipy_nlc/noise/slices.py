@@ -17,6 +17,8 @@ _MOST_VOXELS = 2**17
 _LIST_SLICE = (100, 10)  # a list taken from an image keeps its air in long runs
 _BLANK_RUN = 13  # voxels
 _MOSTLY_ZERO = 0.7
+_AS_GOOD_AS_ZERO = 0.05  # of the tissue's roughness
+_FADE = 5  # voxels, over which a resampled blank may rise to the tissue
 _SPIKE = 100.0  # times the brightest tissue
 
 
@@ -73,8 +75,8 @@ class Slices:
         peaks = np.abs(values).max(-1)
         if valid.any():
             valid &= peaks <= _SPIKE * np.quantile(peaks[valid], 0.999, method="lower")
-        if is_image:
-            valid &= ~_blanked(values)
+        if is_image and valid.any():
+            valid &= ~_blanked(values, valid)
         values[~valid] = 0
         return cls(values, valid, index % size, shape, is_image, bvals)
 
@@ -168,23 +170,48 @@ class Slices:
         depth = int(np.prod(self.shape[2:]))
         return (*self.shape[:2], depth) if self.is_image else (1, 1, 1)
 
+    @cached_property
+    def body(self) -> Floats:
+        """The centre of the signal within a slice, and its spread, as (2, 2)."""
+        if not self.is_image:
+            return np.array([[0.0, 0.0], [1.0, 1.0]])
+        image = self.values[..., self.totals.argmax()].sum(2).clip(0)
+        places = np.indices(image.shape).reshape(2, -1)
+        weights = (image >= image.mean()).ravel()
+        spread = np.cov(places, aweights=weights, ddof=0).diagonal() ** 0.5
+        return np.stack([np.average(places, 1, weights), np.maximum(spread, 1)])
+
     def centres(self, mask: Mask) -> Floats:
         """Return where on ``grid`` a mask lies in each box, as (3, boxes)."""
         places = unravel(self.index * self.is_image, self.grid)
         return np.array([self.box_means(axis, mask)[0] for axis in places])
 
 
-def _blanked(values: Floats) -> Mask:
+def _tissue_roughness(values: Floats, valid: Mask) -> float:
+    """Return a small step between bright neighbours: half of sigma, or more."""
+    peaks = np.where(valid, values.max(-1), 0)
+    bright = peaks >= 0.2 * np.quantile(peaks[valid], 0.99)
+    darkest = values[..., values[bright].sum(0).argmin()]
+    steps = np.abs(np.diff(np.where(bright, darkest, 0), axis=0))[bright[1:]]
+    return float(np.quantile(steps, 0.25)) if steps.size else 0.0
+
+
+def _blanked(values: Floats, valid: Mask) -> Mask:
     """Mark what any volume set to 0, and the rim that interpolation dims beside it.
 
-    Rounding and thresholds leave only scattered zeros.
+    Rounding and thresholds leave only scattered zeros. Resampling and denoising turn
+    a blank into numbers far below any noise, which rise towards the tissue.
     """
-    zero = values == 0
+    roughness = _tissue_roughness(values, valid)
+    zero = np.abs(values) <= _AS_GOOD_AS_ZERO * roughness
     share = zero.mean(-1)
     blank = (share == 1) & (values.shape[-1] > 2)
     blank |= ndimage.uniform_filter(share, (5, 5, 1)) > _MOSTLY_ZERO
-    zero = zero[..., zero.any(0).any((0, 1))]
+    zero = zero[..., np.any(zero, (0, 1, 2))]
     for axis in (0, 1):
         runs = ndimage.minimum_filter1d(zero, _BLANK_RUN, axis).any(-1)
         blank |= ndimage.maximum_filter1d(runs, _BLANK_RUN, axis)
-    return ndimage.binary_dilation(blank, np.ones((3, 3, 1)))
+    square = np.ones((3, 3, 1))
+    fading = values.mean(-1) < roughness
+    blank = ndimage.binary_dilation(blank, square, _FADE, fading)
+    return ndimage.binary_dilation(blank, square)

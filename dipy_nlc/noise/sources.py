@@ -8,22 +8,29 @@ from scipy import ndimage
 from dipy_nlc.likelihood.moments import coils_at_mean, coils_at_sharpness, floor_mean
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.field import Field, Readings, fit_field
-from dipy_nlc.noise.plateaus import Plateaus, find_plateaus, read_plateau
+from dipy_nlc.noise.plateaus import Plateaus, find_plateaus, floor_share, read_plateau
 from dipy_nlc.noise.profile import Profile
 from dipy_nlc.noise.region import Floor
-from dipy_nlc.noise.residuals import Residuals, measure_residuals
+from dipy_nlc.noise.residuals import NOISE_FREE, Residuals, measure_residuals
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.slices import Slices
 from dipy_nlc.noise.sparse import model_spread
 from dipy_nlc.noise.tissue import box_sigmas
-from dipy_nlc.noise.voids import Voids, find_voids, read_void
+from dipy_nlc.noise.voids import (
+    Voids,
+    acquired_variance,
+    before_denoising,
+    find_voids,
+    read_void,
+)
 from dipy_nlc.scan.arrays import Mask
 
 _AGREE_WITHIN = np.log(1.25)  # two readings of sigma, or of the floor
 _LEAST_ERROR = 0.02  # of a box's scatter, from what the basis and the motion leave
 _VAGUE = 0.3  # the standard error of log N
-_MATTERS = 0.1  # the share that a floor adds to the darkest tissue's signal
-_DENOISED = 0.25  # the correlation 3 to 4 voxels apart; zero-filling reaches less far
+_MOST_COILS = 300  # that a scanner shows, with its averages
+_MATTERS = 0.05  # the share that a floor adds to the darkest tissue's signal
+_DENOISED = 0.35  # the scatter of tissue, over the sigma that voids have kept
 
 
 def best_estimate(evidence: Evidence, region: Mask | None = None) -> NoiseEstimate:
@@ -69,13 +76,15 @@ def from_voids(evidence: Evidence, voids: Voids | None) -> NoiseEstimate | None:
     """Take the floor from voids, and its pattern between them from the scatter."""
     if voids is None:
         return None
-    slices, boxes, profile = evidence.slices, None, voids.profile
+    slices, boxes = evidence.slices, None
     tissue = _beside(slices, voids.mask)
-    if slices.bvals is not None and voids.correlation[:, 2:].mean() < _DENOISED:
+    if slices.bvals is not None and len(slices.bvals) > 2:
         boxes = measure_residuals(slices, evidence.bvecs, tissue)
+        factor = acquired_variance(slices, voids)
+        if (_scatter_over(boxes, voids) if boxes else 1) < _DENOISED * factor**0.5:
+            voids, boxes = before_denoising(voids, factor), None
+    profile = voids.profile
     field = _field(slices, profile, voids, boxes)
-    if field.offset < -_AGREE_WITHIN:  # dark tissue that hardly decays
-        return None
     noisier = boxes is not None and boxes.complete and field.offset > _AGREE_WITHIN
     if boxes and noisier and box_sigmas(boxes, profile).calm.mean() < 0.7:
         # Motion explains the excess, and the pattern of the scatter too.
@@ -88,6 +97,8 @@ def from_voids(evidence: Evidence, voids: Voids | None) -> NoiseEstimate | None:
     if noisier:
         # Correlated coils add variance in tissue, and leave the floor as it is.
         noise = noise.with_coils(_matching_coils(noise, field.offset))
+    if field.offset < -_AGREE_WITHIN and _is_above_scatter(evidence, noise):
+        return None  # dark tissue that hardly decays
     return replace(noise, air_mask=slices.in_scan(voids.mask))
 
 
@@ -95,7 +106,7 @@ def from_plateaus(
     evidence: Evidence, plateaus: Plateaus | None
 ) -> NoiseEstimate | None:
     """Take the floor from plateaus, unless the scatter shows it to be lower."""
-    if plateaus is None or not evidence.has_floor:
+    if plateaus is None:
         return None
     slices, tissue, profile = evidence.slices, evidence.tissue, evidence.profile
     sharpness = plateaus.sharpness * profile.variance_ratio[slices.shell.argmax()]
@@ -108,44 +119,79 @@ def from_plateaus(
         refuted = field.offset < -_AGREE_WITHIN
     else:
         noise = noise.with_coils(_matching_coils(noise, field.offset))
-        excess = np.log(noise.base_n_coils / (tissue.profile.n_coils or 1))
-        refuted = excess > 3 * tissue.error + 0.1
+        refuted = _is_above_scatter(evidence, noise)
     marked = replace(noise, plateau_mask=slices.in_scan(plateaus.mask))
     return None if refuted else marked
 
 
 def from_tissue(evidence: Evidence) -> NoiseEstimate:
-    """Take all from the scatter, with one coil unless it vouches for more."""
+    """Take all from the scatter, with the lowest floor unless it vouches for more."""
     slices, boxes, profile = evidence.slices, evidence.residuals, evidence.profile
     if boxes is None:
-        has_floor = evidence.has_floor
+        has_floor = not evidence.is_real_valued
         hidden = has_floor and slices.valid.any()
         return NoiseEstimate(
             np.nan, 1.0, "none", has_floor=has_floor, floor_found=not hidden
         )
+    is_sought = profile.n_coils is not None and evidence.n_coils is None
     error = evidence.tissue.error if evidence.tissue else np.inf
-    most = (profile.n_coils or 1) * np.exp(2 * error)
-    if profile.n_coils and evidence.n_coils is None:
-        # A sharp estimate stands; a vague one gives way to its lower limit.
-        lowest = profile.n_coils * np.exp(-2 * max(0.0, error - 0.05))
-        vouched = error < min(_VAGUE, np.log(profile.n_coils) / 3)
-        profile = replace(profile, n_coils=float(lowest) if vouched else 1.0)
-        if np.ptp(profile.variance_ratio) and not vouched:
-            most = np.inf  # complex averages can hide a floor by lowering it with b
+    likeliest = profile.n_coils or 1
+    if is_sought:
+        profile = _vouched(profile, error)
     field = _field(slices, profile, None, boxes)
     if not boxes.complete and slices.bvals is not None:
         limit = model_spread(slices.values[slices.valid], slices.bvals, evidence.bvecs)
         excess = max(1.0, float(np.median(field.sigma)) / limit)
         field = replace(field, sigma=field.sigma / excess)
     noise = _estimate(slices, profile, field, "tissue", boxes)
-    if profile.n_coils is None or evidence.n_coils is not None:
-        return noise
-    # Would the highest floor that is still possible matter to the darkest tissue?
-    darkest = np.quantile(boxes.levels.min(2) / np.median(field.sigma), 0.1)
-    most = min(most, coils_at_mean(darkest), 300)
-    hidden = most - profile.n_coils > _MATTERS * darkest**2
-    zeroed = slices.zero_level > np.median(noise.floor)
-    return replace(noise, floor_found=not (hidden or zeroed))
+    if not is_sought:
+        return replace(noise, floor_found=True)
+    sigma = float(np.median(field.sigma))
+    floor = float(np.median(noise.mean_floor(int(slices.shell.argmax()))))
+    darkest = float(np.quantile(boxes.levels.min(2), 0.1))
+    highest = sigma * float(floor_mean(min(likeliest * np.exp(2 * error), _MOST_COILS)))
+    if error > _VAGUE and sigma > NOISE_FREE * boxes.levels.max():
+        # Denoising, or a mean over voxels, leaves a floor far above the scatter.
+        share = float(np.median(np.nan_to_num(floor_share(slices, boxes.levels))))
+        highest = max(highest, share * darkest)
+    highest = min(highest, darkest)
+    hidden = highest**2 - floor**2 > 2 * _MATTERS * darkest**2
+    zeroed = slices.zero_level > float(np.median(noise.floor))
+    # However high it may be, few floors are more than twice what is seen of them.
+    doubt = np.log(np.clip(highest / floor, 1, 2)) / 2
+    return replace(
+        noise,
+        floor_found=not (hidden or zeroed),
+        floor_error=float(np.hypot(field.error, doubt)),
+    )
+
+
+def _vouched(profile: Profile, error: float) -> Profile:
+    """Return a profile whose floor is no higher than the scatter can vouch for."""
+    likeliest = profile.n_coils or 1
+    # A sharp estimate stands; a vague one gives way to its lower limit.
+    lowest = likeliest * np.exp(-2 * max(0.0, error - 0.05))
+    if error < min(_VAGUE, np.log(likeliest) / 3):
+        return replace(profile, n_coils=float(lowest))
+    if error < _VAGUE and lowest > 0.5:
+        return replace(profile, n_coils=1.0)
+    # Any averages may be complex, which lower the floor as much as the scatter.
+    return Profile(1.0, profile.variance_ratio, profile.variance_ratio**0.5)
+
+
+def _scatter_over(boxes: Residuals, voids: Voids) -> float:
+    """Return the tissue's usual scatter over the sigma of voids."""
+    sigma = np.median(voids.level[voids.mask]) / floor_mean(voids.profile.n_coils or 1)
+    expected = (boxes.mixing @ voids.profile.variance_ratio).sum(1)
+    return float(np.sqrt(np.median(boxes.variance.sum(1) / expected)) / sigma)
+
+
+def _is_above_scatter(evidence: Evidence, noise: NoiseEstimate) -> bool:
+    """Return whether the scatter of tissue alone rules out so high a floor."""
+    if (tissue := evidence.tissue) is None:
+        return False
+    excess = np.log(noise.base_n_coils / (tissue.profile.n_coils or 1))
+    return bool(excess > 3 * tissue.error + 0.1)
 
 
 def _beside(slices: Slices, voids: Mask) -> Mask:
@@ -179,13 +225,15 @@ def _field(
         darkest = slices.mean(last, profile.floor_ratio)
         variance = (profile.variance_ratio / profile.floor_ratio**2)[last].mean()
         spread = np.sqrt(variance / last.sum()) / unit
-        everywhere = Floor(slices.valid, darkest, spread, 0, seen.correlation)
+        everywhere = Floor(
+            slices.valid, slices.valid, darkest, spread, 0, seen.correlation
+        )
         limits = everywhere.readings(slices, unit)
     if floor is None:
-        return fit_field(slices.grid, None, scatter, limits)
-    mismatch = np.hypot(floor.error, 0.01 if boxes and boxes.complete else 0.05)
+        return fit_field(slices.grid, None, scatter, limits, 0.0, slices.body)
+    mismatch = np.hypot(floor.error, _LEAST_ERROR)
     readings = floor.readings(slices, unit)
-    return fit_field(slices.grid, readings, scatter, limits, mismatch)
+    return fit_field(slices.grid, readings, scatter, limits, mismatch, slices.body)
 
 
 def _estimate(
@@ -202,4 +250,6 @@ def _estimate(
         has_floor=profile.n_coils is not None,
         floor_ratio=profile.floor_ratio if np.ptp(profile.floor_ratio) else None,
         correlation=seen.correlation if slices.is_image else None,
+        floor_found=field.error < _AGREE_WITHIN,
+        floor_error=field.error,
     )

@@ -1,8 +1,9 @@
 """Air, bone, lung and gas, which show the floor at every b-value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import ndimage
 
 from dipy_nlc.backend.threads import in_threads
@@ -13,18 +14,21 @@ from dipy_nlc.noise.region import (
     Moments,
     local_mean,
     lower_envelope,
+    noise_overlap,
     not_above,
     ratio,
     read_moments,
+    roughness,
 )
 from dipy_nlc.noise.slices import Slices
 from dipy_nlc.scan.arrays import Floats, Mask
 
 _MOST_SHARED = 0.3
+_BRIGHTER = 1.5  # tissue is at least this much brighter than a void
 _SEEDS = 20  # voxels
 _DRIFT = 0.25  # of the noise's spread, by which faint ghosts may move a void's mean
 _LEAST_CONTRAST = 5.0
-_FALLING_CONTRAST = 3.0
+_STEADIER = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,12 @@ class Voids(Floor):
     """Voxels that hold only noise, and how that differs between volumes."""
 
     profile: Profile
-    sharpness: float
 
 
 def read_void(slices: Slices, mask: Mask) -> Voids | None:
     """Read a region, or return None if it holds more than noise."""
     moments = read_moments(slices, mask, np.ones(len(slices.shell), bool))
-    if moments is None or moments.shared > _MOST_SHARED:
+    if moments is None:
         return None
     if (profile := _profile(slices, moments)) is None:
         return None
@@ -58,10 +61,7 @@ def read_void(slices: Slices, mask: Mask) -> Voids | None:
     groups = len(np.unique(profile.variance_ratio))
     error = np.sqrt(groups / (2 * moments.independent * len(weights)))
     mask, correlation = moments.mask, moments.correlation
-    void = Voids(mask, level, spread, error, correlation, profile, float(sharpness))
-    # Decaying tissue can pass for a floor that complex averages lower.
-    falls = profile.floor_ratio.min() < 0.85
-    return None if falls and _contrast(slices, void) < _FALLING_CONTRAST else void
+    return Voids(mask, mask, level, spread, error, correlation, profile)
 
 
 def _profile(slices: Slices, moments: Moments) -> Profile | None:
@@ -94,9 +94,15 @@ def _profile(slices: Slices, moments: Moments) -> Profile | None:
     floor_ratio, narrowed = mean / mean[noisiest], variance / variance[noisiest]
     error = np.sqrt(1 / samples + 1 / samples[noisiest])
     # Averaging lowers the floor as much as the spread at most, and never raises it.
-    lowest = narrowed**0.5 * (0.9 - 2 * error)
+    order = np.argsort(group)
+    lowered, narrower = (np.diff(np.log(x[order])) for x in (floor_ratio, narrowed))
+    if (
+        moments.shared > _MOST_SHARED
+    ):  # texture fades with its signal, and proves nothing
+        narrower = np.maximum(narrower, -LEAST_STEP)
+    lowest = np.minimum(narrower / 2, 0) - 3 * error.max()
     error *= blur**0.5
-    if (floor_ratio > 1.1 + SIGNIFICANT * error).any() or (floor_ratio < lowest).any():
+    if (floor_ratio > 1.1 + SIGNIFICANT * error).any() or (lowered < lowest).any():
         return None
     kept = (np.abs(floor_ratio - 1) < 0.01 + 3 * error).all()
     return Profile(None, narrowed, np.ones_like(mean) if kept else floor_ratio)
@@ -112,26 +118,35 @@ def _halves(slices: Slices) -> tuple[Mask, Mask]:
     return ~high, high
 
 
+def _variance(squares: Floats) -> float:
+    """Return the variance behind squared deviations, unmoved by a few of tissue."""
+    return float(np.quantile(squares, 0.68))  # a Gaussian's share within one SD
+
+
+def _spread(image: Floats, mask: Mask, overlap: float) -> float:
+    """Return the SD that a mask's voxels would have if their noise were independent."""
+    return overlap * float(_variance(roughness(image, mask, 7)[mask])) ** 0.5
+
+
 def _darkest(slices: Slices) -> Mask:
     """Return the darkest plateau of the less weighted volumes."""
     image, valid = slices.mean(_halves(slices)[0]), slices.valid
     mean, count = local_mean(image, valid, 3)
-    # The seeds' neighbours choose them, so as not to select their own noise.
-    around = np.where(
-        valid & (count > 5.5), (mean * count - image) / np.maximum(count - 1, 1), np.inf
-    )
-    chosen = np.isfinite(around) & (around <= np.sort(around, None)[:_SEEDS][-1])
+    overlap = noise_overlap(slices)
+    mean[~valid | (count < 6)] = np.inf
+    seeds = np.isfinite(mean) & (mean <= np.sort(mean, None)[:_SEEDS][-1])
+    chosen = valid & ndimage.maximum_filter(seeds, (3, 3, 1))
     for _ in range(6):
         if not chosen.any():
             break
-        level, spread = image[chosen].mean(), image[chosen].std()
+        level, spread = np.median(image[chosen]), _spread(image, chosen, overlap)
         chosen = not_above(image, 1.02 * level, 0.75 * spread, valid, valid)
     return chosen
 
 
 def find_air(slices: Slices) -> Voids | None:
     """Return the darkest part of a scan, if it passes every test for pure noise."""
-    air = read_void(slices, _darkest(slices))
+    air = read_void(slices, _darkest(slices)) if slices.valid.any() else None
     if air is None or (slices.values[air.mask] < 0).mean() > 0.1:
         return None
     # Where nothing falls with b, only its darkness tells air from tissue.
@@ -144,49 +159,106 @@ def _contrast(slices: Slices, void: Voids) -> float:
     near = ndimage.maximum_filter(void.mask, (slices.side, slices.side, 1))
     low = slices.mean(_halves(slices)[0], void.profile.floor_ratio)
     for image in (void.level, low):
-        level, spread = image[void.mask].mean(), image[void.mask].std()
+        level, spread = image[void.mask].mean(), _spread(image, void.mask, 1)
         beside = local_mean(image, slices.valid, 3)[0][near & slices.valid]
         if np.quantile(beside, 0.05) < 0.9 * level - spread:
             return 0.0
-    bright = low[low > 1.5 * level]
+    bright = low[low > _BRIGHTER * level]
     return float(np.average(bright, weights=bright) / level) if bright.size else 0.0
 
 
-def _roughness(slices: Slices, profile: Profile) -> Floats:
-    """Return the variance over volumes of what voxels do not share with neighbours."""
+def _relative_scatter(slices: Slices, floor_ratio: Floats, mask: Mask) -> Floats:
+    """Return the variance over volumes of what voxels do not share with neighbours.
+
+    It is in units of the squared local mean, and 0 outside ``mask``.
+    """
 
     def of_slice(number: int) -> Floats:
-        values = slices.filled[:, :, number] / profile.floor_ratio
-        return (values - ndimage.uniform_filter(values, (3, 3, 1))).var(-1)
+        inside = mask[:, :, number, None]
+        values = slices.filled[:, :, number] / floor_ratio * inside
+        count = ndimage.uniform_filter(inside / 1, (3, 3, 1)).clip(1 / 9)
+        around = ndimage.uniform_filter(values, (3, 3, 1)) / count
+        return ratio((values - around).var(-1), around.mean(-1) ** 2)
 
-    return np.stack(in_threads(of_slice, range(slices.valid.shape[2])), -1)
+    return np.stack(in_threads(of_slice, range(mask.shape[2])), -1) * mask
+
+
+def _voids_like(slices: Slices, known: Voids) -> Mask:
+    """Mark what is as flat and as noisy as a known void, and the darkest nearby."""
+    valid, floor_ratio = slices.valid, known.profile.floor_ratio
+    overlap = noise_overlap(slices)
+    first, last = (slices.mean(volumes, floor_ratio) for volumes in _halves(slices))
+    fall = ratio(first - last, local_mean(last, valid, 3)[0])
+    usual, spread = fall[known.mask].mean(), _spread(fall, known.mask, overlap)
+    flat = not_above(fall, usual + 0.02, spread, valid, valid)
+    for image in (first, slices.mean(slices.last)):
+        spread = _spread(image, known.mask, overlap) / image[known.mask].mean()
+        flat = lower_envelope(slices, image, spread, flat)
+    # Fat is flat too, but far steadier for its brightness.
+    scatter = _relative_scatter(slices, floor_ratio, flat | known.mask)
+    own = local_mean(scatter, flat, slices.side | 1)[0]
+    flat &= own > _STEADIER * scatter[known.mask].mean()
+    return _sunken(first, last, flat | known.mask, known.mask, valid)
+
+
+def _sunken(first: Floats, last: Floats, mask: Mask, known: Mask, valid: Mask) -> Mask:
+    """Mark the patches of a mask that hold a known void, or that lie in a hollow.
+
+    A void is far darker than its surroundings at low b, and no brighter at high b.
+    """
+    in_slice = np.pad(np.ones((3, 3, 1)), [(0, 0), (0, 0), (1, 1)])
+    patches, count = ndimage.label(mask, in_slice)
+    rims = ndimage.maximum_filter(patches, (5, 5, 1)) * (valid & ~mask)
+
+    def mean(image: Floats, labels: NDArray[np.intp]) -> Floats:
+        sizes = np.bincount(labels.ravel(), minlength=count + 1)
+        return np.bincount(labels.ravel(), image.ravel(), count + 1) / sizes.clip(1)
+
+    is_kept = mean(first, rims) > _BRIGHTER * mean(first, patches)
+    is_kept &= mean(last, rims) > mean(last, patches)
+    is_kept[patches[known]] = True
+    return mask & is_kept[patches]
 
 
 def find_voids(slices: Slices) -> Voids | None:
     """Return the air and every void like it, however a gain brightens them."""
-    low, high = _halves(slices)
-    if (air := find_air(slices)) is None or (low & high).any() or not slices.is_image:
+    air = find_air(slices)
+    if air is None or np.logical_and(*_halves(slices)).any() or not slices.is_image:
         return air
-    profile, valid = air.profile, slices.valid
-    first, mean = (slices.mean(x, profile.floor_ratio) for x in (low, low | high))
-    scale = local_mean(mean, valid, 3)[0]
-    fall = ratio(first - air.level, scale)
-    # Read from windows, the spread allows for the noise's correlation.
-    usual, spread = (
-        fall[air.mask].mean(),
-        3 * local_mean(fall, valid, 3)[0][air.mask].std(),
-    )
-    flat = not_above(fall, usual + 0.02, spread, valid, valid)
-    # Fat is flat too, but far steadier for its brightness.
-    scatter = ratio(_roughness(slices, profile), scale**2)
-    flat &= (
-        local_mean(scatter, flat, slices.side | 1)[0] > 0.7 * scatter[air.mask].mean()
-    )
-    correlated = spread / fall[air.mask].std()
-    for volumes in (low, slices.last):
-        image = slices.mean(volumes, profile.floor_ratio)
-        own = image[air.mask].std() / image[air.mask].mean()
-        flat = lower_envelope(slices, image, own * correlated, flat)
-    voids = read_void(slices, flat)
+    voids = read_void(slices, _voids_like(slices, air))
     # Motion carries tissue into their rims, which then scatter more.
-    return voids if voids and voids.sharpness > air.sharpness / 1.5 else air
+    if voids is None or voids.spread > 1.25 * air.spread:
+        return air
+    return replace(voids, surest=air.mask & voids.mask)
+
+
+def acquired_variance(slices: Slices, voids: Voids) -> float:
+    """Return how many times the voids' variance was larger before any denoising.
+
+    A denoiser keeps the noise that looks like signal, and that is what reaches the
+    maps. It keeps the mean of each patch and, beside tissue, the mean over volumes.
+    """
+    profile, volumes = voids.profile, len(slices.shell)
+    mean = slices.mean(np.ones(volumes, bool), profile.floor_ratio)
+    tissue = mean > _BRIGHTER * np.median(mean[voids.mask])
+    beside = voids.mask & ndimage.maximum_filter(tissue, (5, 5, 1))
+    relative = ratio(roughness(mean, voids.mask, 5), mean**2)
+    of_mean = _variance(relative[beside if beside.any() else voids.mask])
+    # Zero-filling correlates only the nearest voxels, and patches are cubes.
+    reach = (
+        voids.correlation[:, 1:].mean(0).sum() - SIGNIFICANT / voids.mask.sum() ** 0.5
+    )
+    kept = volumes * of_mean / profile.relative_variance
+    return float(max(kept, (1 + 2 * reach) ** 3, 1))
+
+
+def before_denoising(voids: Voids, factor: float) -> Voids:
+    """Return voids with ``factor`` times their variance, alike in all volumes."""
+    variance, floor_ratio = (
+        factor * voids.profile.relative_variance,
+        voids.profile.floor_ratio,
+    )
+    n_coils = max(float(coils_at_sharpness(1 / variance)), 1)
+    profile = Profile(n_coils, floor_ratio**2, floor_ratio)
+    spread = float(np.sqrt(variance / len(floor_ratio)))
+    return replace(voids, spread=spread, profile=profile)

@@ -53,6 +53,7 @@ def estimate_voxels(
             portions = _by_voxel(reader, estimator, known, maps, advance)
         for index, unit, estimate in portions:
             at_floor = ~reader.tissue[index]
+            estimate = estimate.with_floor_error(reader.noise.floor_error)
             maps.store(index, unit, estimate, at_floor, model, reader.volumes)
     return maps
 

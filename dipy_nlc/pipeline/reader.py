@@ -13,14 +13,14 @@ from dipy_nlc.backend.devices import CPU
 from dipy_nlc.backend.plan import plan_for
 from dipy_nlc.backend.threads import filled
 from dipy_nlc.estimators.voxels import Voxels
-from dipy_nlc.likelihood.moments import MOST_COILS
+from dipy_nlc.likelihood.moments import MOST_COILS, averaging_shortfall
 from dipy_nlc.noise.body import Brightness
 from dipy_nlc.noise.correlation import acquired_pixel
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.pipeline.problem import Problem
 from dipy_nlc.pipeline.status import Status
 from dipy_nlc.scan.acquisition import Acquisition
-from dipy_nlc.scan.arrays import Index, Mask, sample
+from dipy_nlc.scan.arrays import Floats, Index, Mask, sample
 from dipy_nlc.scan.saturation import clipping_level
 
 # In units of a voxel's own signal. Beyond these, float32 no longer resolves the loss.
@@ -122,6 +122,7 @@ class VoxelReader:
         self._assumed = assumed_noise(unmarked, loss)
         factors = self._assumed.factors()
         self._factors = None if factors is None else factors[:, self.order, None]
+        self._usual_coils = float(np.mean(self._assumed.base_n_coils))
 
     def _tensor(self, array: Any, device: torch.device) -> Tensor:
         """Return image values on a device, in float32 and over the scan's scale."""
@@ -176,6 +177,9 @@ class VoxelReader:
 
     def _voxels(self, signals: Tensor, index: Index, unit: Tensor) -> Voxels:
         sigma, n_coils = self._levels(index, unit)
+        if self._factors is not None and n_coils is not None:
+            shortfall = averaging_shortfall(self._usual_coils, self._factors)
+            signals = _made_up(signals, sigma, n_coils, shortfall)
         brightness = (unit / self._typical).log().clamp(-4, 4)[None]
         return Voxels.measured(signals, sigma.clamp(*_SIGMA_RANGE), n_coils, brightness)
 
@@ -249,6 +253,21 @@ class VoxelReader:
             (size - 1 - np.abs(size - 1 - np.abs(x))).clip(0)
             for x, size in zip(places, shape, strict=True)
         )
+
+
+def _made_up(
+    signals: Tensor, sigma: Tensor, n_coils: Tensor, shortfall: Floats
+) -> Tensor:
+    """Return averaged samples with the mean that their likelihood expects.
+
+    Their ``averaging_shortfall`` is whole far above the floor, and none at it.
+    """
+    floor = 2 * sigma**2 * (2 * ((n_coils + 0.5).lgamma() - n_coils.lgamma())).exp()
+    power = signals.clamp_min(0) ** 2
+    share = 1 - floor / power.maximum(floor / 2)
+    return (
+        (power + _floats(shortfall, signals.device) * floor * share).clamp_min(0).sqrt()
+    )
 
 
 def _floats(array: Any, device: torch.device) -> Tensor:

@@ -88,6 +88,7 @@ def estimate_regions(
         tensors = (torch.from_numpy(array).to(estimator.device) for array in arrays)
         at_floor = np.bincount(region, reader.tissue[index]) < sizes / 2
         estimate = fit_regions(equation, weighed, *tensors)
+        estimate = estimate.with_floor_error(reader.noise.floor_error)
         maps.store(
             (fitted,), typical, estimate, at_floor, model, reader.volumes * sizes
         )

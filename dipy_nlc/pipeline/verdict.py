@@ -5,46 +5,34 @@ wrong model or floor does not.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from dipy_nlc.models.equation import SignalEquation
-from dipy_nlc.models.ivim import PERFUSION_FADED
 from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.noise.correlation import acquired_pixel
-from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.pipeline.advice import (
+    Misfit,
+    describe_bound,
+    describe_misfit,
+    likely_cause,
+)
 from dipy_nlc.pipeline.problem import Problem
 from dipy_nlc.pipeline.reader import VoxelReader
 from dipy_nlc.pipeline.residuals import fitted_sample, measured_and_expected
-from dipy_nlc.pipeline.result import FitSettings, Result, Verdict
-from dipy_nlc.pipeline.status import Status
+from dipy_nlc.pipeline.result import Result, Verdict
+from dipy_nlc.pipeline.status import Status, flag_names, status_bits
 from dipy_nlc.scan.acquisition import Acquisition
-from dipy_nlc.scan.arrays import Floats
+from dipy_nlc.scan.arrays import Floats, Index
 
 _TOLERATED = 0.05  # of the signal, beyond its error, in a third of the tissue
 _TOLERATED_BETWEEN = 0.1  # the first and the last shell steer a fit more than others
 _ERRORS = 3
 _OVERSHOOT = 0.4  # standard deviations; the mean of a Gaussian's lower half
 _BRIGHTNESS_GROUPS, _DECAY_GROUPS, _LEAST_GROUP = 4, 3, 200
-
-_ADVICE = {
-    "perfusion": "The likely cause is perfusion at the low b-values. Fit IVIM "
-    "(--model ivim), or leave out b below 200 (--b_range).",
-    "kurtosis": "The likely cause is kurtosis at the high b-values, which makes "
-    "diffusion look slower. Fit it (--kurtosis yes for IVIM, or --model kurtosis), or "
-    "leave out b above 1000 (--b_range).",
-    "floor left in": "The likely cause is a noise floor that is higher than the fit "
-    "allowed for. Use --loss nlc, check any --sigma and --n_coils, or mark air or a "
-    "void with --noise_mask.",
-    "floor too high": "The likely cause is a noise floor that was set too high. Check "
-    "any --sigma and --n_coils, or mark air or a void with --noise_mask.",
-    "other": "The likely cause is another gain or motion in those volumes, a wrong "
-    "b-value, or tissue that the model does not describe. Check the residuals, and try "
-    "--exclude_volumes, --b_range or another --model.",
-}
 
 
 class MisfitWarning(UserWarning):
@@ -96,35 +84,29 @@ def _misfit(
     return np.sign(pooled) * beyond / by_shell(level)
 
 
-def _cause(
-    settings: FitSettings,
-    noise: NoiseEstimate,
-    b: Floats,
-    misfit: Floats,
-    worst: np.intp,
-    floor_share: float,
-) -> str:
-    """Name the likely cause, given the floor's share of the last shell's signal."""
-    model = settings.signal_model
-    has_blood = any(parameter.fraction for parameter in model.parameters)
-    if b[0] < PERFUSION_FADED > b[1] and misfit[0] > _TOLERATED and not has_blood:
-        return "perfusion"
-    if b[worst] < b[-1] / 2:
-        return "other"
-    # Whatever lifts the last shell, the fit answers by overshooting those before it.
-    lifted, loss = (misfit[-1] or -misfit[worst]) > 0, settings.loss
-    near_floor = floor_share**2 > abs(misfit[worst])
-    if not lifted:
-        measured = noise.air_mask is not None
-        return (
-            "floor too high"
-            if near_floor and loss != "mse" and not measured
-            else "other"
-        )
-    ignored = loss == "mse" or (loss == "rician" and np.mean(noise.base_n_coils) > 1.5)
-    if (near_floor and (ignored or noise.source == "user")) or not noise.floor_found:
-        return "floor left in"
-    return "other" if "K" in model.maps else "kurtosis"
+def _piled_at_bound(
+    result: Result,
+    index: Index,
+    maps: Floats,
+    limits: Mapping[str, tuple[float, float]],
+) -> str | None:
+    """Say so if most of these voxels' (maps, voxels) lie at one bound.
+
+    Tissue may well have no perfusion or kurtosis, so their bounds at 0 do not count.
+    """
+    model, status = result.settings.signal_model, result.maps.status[index]
+    bits = status_bits(model)
+    for values, parameter in zip(maps[1:], model.parameters, strict=True):
+        at_bound, undetermined = (status & bits[x] > 0 for x in flag_names(parameter))
+        low, high = limits[parameter.name]
+        for bound, is_nearer in (
+            (low, values - low < high - values),
+            (high, values - low > high - values),
+        ):
+            share = np.mean(at_bound & ~undetermined & is_nearer)
+            if share > 0.5 and (bound or parameter is model.main):
+                return describe_bound(parameter, bound, float(share))
+    return None
 
 
 def judge(
@@ -183,20 +165,20 @@ def judge(
     tolerated = np.r_[_TOLERATED, [_TOLERATED_BETWEEN] * (len(b) - 2), _TOLERATED]
     worst = np.abs(misfit / tolerated).argmax()
     size, at = float(misfit[worst]), float(b[worst])
+    if message := _piled_at_bound(result, index, maps, equation.bounds):
+        return Verdict(size, at, "bound", message)
     if abs(size) <= tolerated[worst]:
         return Verdict(size, at)
     floor = np.mean(noise.mean_floor(int(acquisition.bvals.argmax())))
-    cause = _cause(
-        result.settings,
-        noise,
+    power = signals.mean(0) ** 2 + measured.mean(0) ** 2 - expected.mean(0) ** 2
+    found = Misfit(
         b,
         misfit,
-        worst,
-        floor / expected[:, acquisition.highest].mean(),
+        int(worst),
+        acquisition.by_shell(power).clip(1e-6 * power.max()) ** 0.5,
+        float(floor / expected[:, acquisition.highest].mean()),
     )
-    message = (
-        f"The {model.name} does not describe this scan, so its maps are probably "
-        f"biased: at b = {at:.0f}, much of the tissue lies {abs(size):.0%} or more "
-        f"{'above' if size > 0 else 'below'} the fit. {_ADVICE[cause]}"
+    cause = likely_cause(found, result.settings, noise)
+    return Verdict(
+        size, at, cause, describe_misfit(cause, found, result.settings, noise)
     )
-    return Verdict(size, at, cause, message)

@@ -13,13 +13,12 @@ from dipy_nlc.estimators.estimator import Solver
 from dipy_nlc.estimators.reference import segmented
 from dipy_nlc.models.description import SignalModel
 from dipy_nlc.models.ivim import IVIM, PERFUSION_FADED
-from dipy_nlc.models.ivim_kurtosis import IVIM_KURTOSIS
+from dipy_nlc.models.ivim_kurtosis import IVIM_KURTOSIS, shows_kurtosis
 from dipy_nlc.pipeline.options import FIT_METHODS
 from dipy_nlc.reconst.fit import NLCFit
 from dipy_nlc.reconst.model import NLCModel
 from dipy_nlc.scan.gradients import AcquisitionError
 
-_GAUSSIAN_UP_TO = 1000  # s/mm²
 _LEAST_D_STAR = 1e-4  # mm²/s; its scale is logarithmic
 
 
@@ -86,9 +85,8 @@ class NLCIVIMModel(NLCModel[NLCIVIMFit]):
             return [IVIM_KURTOSIS if self.kurtosis else IVIM]
         shells = self._acquisition.by_shell(self._acquisition.bvals)
         # Scanners write a nominal 1000 as up to 1030.
-        beyond = shells.max() > 1.03 * _GAUSSIAN_UP_TO
         enough = len(shells) > 3 and np.sum(shells >= 0.97 * PERFUSION_FADED) >= 3
-        bent = beyond and enough and self.fit_method != "segmented"
+        bent = shows_kurtosis(shells) and enough and self.fit_method != "segmented"
         return [IVIM_KURTOSIS, IVIM] if bent else [IVIM, IVIM_KURTOSIS]
 
     def _optional(self) -> str | None:
