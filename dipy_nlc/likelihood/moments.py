@@ -105,7 +105,7 @@ def averaging_shortfall(n_coils: float, factors: Floats) -> Floats:
 
     A magnitude's squared mean is S² plus the squared floor, less the rise of its
     variance above that at the floor. An average keeps that rise in its mean, but the
-    factors narrow it. A trace image, which is a geometric mean, loses it once more.
+    factors narrow it. In a trace image, unequal directions make up for that.
 
     Returns
     -------
@@ -119,8 +119,7 @@ def averaging_shortfall(n_coils: float, factors: Floats) -> Floats:
     on_sigma, coils = factors[0], factors[1] * n_coils
     power = (on_sigma * floor_mean(coils) / floor_mean(n_coils)) ** 2
     # A geometric mean takes from the squared floor what it takes from the variance.
-    # A mean of complex images takes far more, and leaves N as it is.
     lowered = (1 - power) * floor_sharpness(n_coils)
     narrowed = 1 - floor_sharpness(n_coils) / floor_sharpness(coils)
-    geometric = np.where(lowered < 2 * narrowed, (1 + lowered.clip(0)) / power, 1)
-    return geometric * rise(n_coils) - rise(coils)
+    is_trace = np.abs(lowered - narrowed) < 0.9 * narrowed
+    return np.where(is_trace, 0, rise(n_coils) - rise(coils))

@@ -30,7 +30,7 @@ _LEAST_ERROR = 0.02  # of a box's scatter, from what the basis and the motion le
 _VAGUE = 0.3  # the standard error of log N
 _MOST_COILS = 300  # that a scanner shows, with its averages
 _MATTERS = 0.05  # the share that a floor adds to the darkest tissue's signal
-_DENOISED = 0.35  # the scatter of tissue, over the sigma that voids have kept
+_DENOISED = 0.3  # the scatter of tissue, over the sigma that voids have kept
 
 
 def best_estimate(evidence: Evidence, region: Mask | None = None) -> NoiseEstimate:
@@ -155,13 +155,13 @@ def from_tissue(evidence: Evidence) -> NoiseEstimate:
         share = float(np.median(np.nan_to_num(floor_share(slices, boxes.levels))))
         highest = max(highest, share * darkest)
     highest = min(highest, darkest)
-    hidden = highest**2 - floor**2 > 2 * _MATTERS * darkest**2
+    matters = highest**2 - floor**2 > 2 * _MATTERS * darkest**2
     zeroed = slices.zero_level > float(np.median(noise.floor))
     # However high it may be, few floors are more than twice what is seen of them.
     doubt = np.log(np.clip(highest / floor, 1, 2)) / 2
     return replace(
         noise,
-        floor_found=not (hidden or zeroed),
+        floor_found=not (matters or zeroed),
         floor_error=float(np.hypot(field.error, doubt)),
     )
 

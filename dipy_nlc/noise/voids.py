@@ -25,6 +25,7 @@ from dipy_nlc.scan.arrays import Floats, Mask
 
 _MOST_SHARED = 0.3
 _BRIGHTER = 1.5  # tissue is at least this much brighter than a void
+_KEPT = 0.7  # of the variance of that mean, as the strongest decay is not quite flat
 _SEEDS = 20  # voxels
 _DRIFT = 0.25  # of the noise's spread, by which faint ghosts may move a void's mean
 _LEAST_CONTRAST = 5.0
@@ -248,7 +249,7 @@ def acquired_variance(slices: Slices, voids: Voids) -> float:
     reach = (
         voids.correlation[:, 1:].mean(0).sum() - SIGNIFICANT / voids.mask.sum() ** 0.5
     )
-    kept = volumes * of_mean / profile.relative_variance
+    kept = volumes * of_mean / _KEPT / profile.relative_variance
     return float(max(kept, (1 + 2 * reach) ** 3, 1))
 
 

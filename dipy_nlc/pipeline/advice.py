@@ -24,7 +24,7 @@ class Misfit:
     shares : ndarray, shape (shells,)
         The share of the signal by which much of the tissue lies above the fit.
     worst : int
-        The shell that lies furthest beyond its limit.
+        The shell that lies furthest from the fit.
     signals : ndarray, shape (shells,)
         The tissue's mean measured signal, without the floor.
     floor_share : float
@@ -51,11 +51,10 @@ def likely_cause(misfit: Misfit, settings: FitSettings, noise: NoiseEstimate) ->
     is_near_floor = misfit.floor_share**2 > abs(shares[misfit.worst])
     if not is_lifted:
         return "floor too high" if is_near_floor and settings.loss != "mse" else "other"
-    may_bend = shows_kurtosis(b) and "K" not in model.maps
     is_doubtful = _ignores_floor(settings, noise) or noise.source == "user"
-    if not noise.floor_found or (is_near_floor and (is_doubtful or not may_bend)):
+    if not noise.floor_found or (is_near_floor and is_doubtful):
         return "floor left in"
-    if may_bend:
+    if shows_kurtosis(b) and "K" not in model.maps:
         return "kurtosis"
     return "perfusion" if b[0] < PERFUSION_FADED and not has_blood else "other"
 
@@ -72,8 +71,8 @@ def describe_misfit(
     else:
         finding = (
             f"{opening}, so its maps are probably biased: at b = "
-            f"{misfit.bvals[misfit.worst]:.0f}, much of the tissue lies {abs(size):.0%} "
-            f"or more {'above' if size > 0 else 'below'} the fit."
+            f"{misfit.bvals[misfit.worst]:.0f}, much of the tissue lies "
+            f"{abs(size):.0%} or more {'above' if size > 0 else 'below'} the fit."
         )
     explanation, remedies = _advice(cause, misfit.bvals, settings, noise)
     return f"{finding} The likely cause is {explanation}. You can {_either(remedies)}."

@@ -37,6 +37,13 @@ A = L L' and the dispersion K is measured in the scan. Then::
 Overlapping balls compete for a lesion. Each voxel takes the mean of its balls' steps,
 weighted by their posterior probabilities, and its variance gains their mean square.
 
+**Organs** (``organs``). The prior's pull on a small organ does not average out. So
+each voxel also takes the Newton step of the like tissue in a wide window, from the
+score that the lesions have left. Its prior is Gaussian, with a spread s_i that is a
+small share of each value::
+
+    step_i = (sum_j w_ij H_j + diag(s_i^-2))^-1 sum_j w_ij g_j
+
 ``neighbourhood`` puts these together.
 
 References

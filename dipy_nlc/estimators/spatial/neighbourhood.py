@@ -10,7 +10,7 @@ from torch import Tensor
 from dipy_nlc.backend.batches import in_batches, select
 from dipy_nlc.backend.compiler import fused
 from dipy_nlc.estimators.estimator import Estimate, Estimator
-from dipy_nlc.estimators.gaussian import Gaussian
+from dipy_nlc.estimators.gaussian import Gaussian, times
 from dipy_nlc.estimators.linearised import Linearised, Posteriors
 from dipy_nlc.estimators.posterior import posterior
 from dipy_nlc.estimators.prior import TissuePrior
@@ -23,6 +23,7 @@ from dipy_nlc.estimators.spatial.lattice import (
 )
 from dipy_nlc.estimators.spatial.lesions import LesionPrior
 from dipy_nlc.estimators.spatial.network import Mixture, NeighbourNetwork
+from dipy_nlc.estimators.spatial.organs import organ_steps
 from dipy_nlc.estimators.spatial.pools import Pools, pool
 from dipy_nlc.estimators.spatial.prior import (
     LocalPrior,
@@ -126,7 +127,7 @@ class Neighbourhood:
             advance(0.5 / _ROUNDS)
         params, std = self._posterior(network, kernel, pools, tissue, slice(None))
         advance(0.35)
-        params, std = self._with_lesions(spatial.lesions, params, std)
+        params, std = self._with_regions(spatial.lesions, pools.amplitude, params, std)
         weighed, params, std, tissue = select(
             (self._weighed, params, std, tissue), wanted
         )
@@ -208,12 +209,16 @@ class Neighbourhood:
         volumes = len(voxels.signals)
         return in_batches(_linearise, self._scale, voxels, params, values=volumes)
 
-    def _with_lesions(
-        self, lesions: LesionPrior, params: Tensor, std: Tensor
+    def _with_regions(
+        self, lesions: LesionPrior, amplitude: Tensor, params: Tensor, std: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return the posterior's mean and std, given those without any lesion."""
+        """Return the posterior's mean and std, after lesions and organs have moved."""
         voxels = self._linearised(self._voxels, params)
-        step, variance = lesions.steps(voxels.leading(self._own_size), self._lattice)
+        leading, lattice = voxels.leading(self._own_size), self._lattice
+        step, variance = lesions.steps(leading, lattice)
+        left = replace(leading, score=leading.score - times(leading.information, step))
+        magnitudes = params[self._equation.rows] / self._scale.slopes(params)
+        step += organ_steps(left, magnitudes[1 : 1 + len(step)], amplitude, lattice)
         own = voxels, params, std, step, variance
         return in_batches(_stepped, self._scale, *own, values=len(params) ** 2)
 

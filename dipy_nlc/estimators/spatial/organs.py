@@ -1,0 +1,72 @@
+"""The step that keeps an organ's mean where its own data put it.
+
+A prior that is learned from the whole body draws a small organ's vaguest parameters
+towards those of the others, and the rest make up for it. In one voxel that is a fair
+trade against noise, but it does not average out over a region. The package's docstring
+has the equation.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dipy_nlc.backend.batches import in_batches
+from dipy_nlc.backend.compiler import fused
+from dipy_nlc.estimators.gaussian import diagonal, inverse, times
+from dipy_nlc.estimators.linearised import Linearised
+from dipy_nlc.estimators.spatial.lattice import (
+    LEVELS,
+    Lattice,
+    Level,
+    as_columns,
+    pooling_kernel,
+)
+from dipy_nlc.estimators.spatial.pools import TEXTURE
+
+_OFFSET = 0.08  # of each parameter's value, by which a prior may move an organ
+
+
+def organ_steps(
+    voxels: Linearised, magnitudes: Tensor, amplitude: Tensor, lattice: Lattice
+) -> Tensor:
+    """Return the step that the like tissue around each voxel asks for.
+
+    Parameters
+    ----------
+    voxels : Linearised
+        At their maps.
+    magnitudes : Tensor, shape (size, voxels)
+        Each parameter's value, in units of the standard scale.
+    amplitude : Tensor, shape (1, voxels)
+        The log of each fitted curve's length, which tells tissues apart.
+    lattice : Lattice
+
+    Returns
+    -------
+    Tensor, shape (size, voxels)
+    """
+    if len(magnitudes) == 1:  # a lone parameter has no other to make up for
+        return torch.zeros_like(magnitudes)
+    kernel = pooling_kernel((1, 1, 1)).to(amplitude.device)
+    kernel[:3] = 0  # within the window, distance does not count
+    sums = in_batches(_statistics, voxels, values=len(magnitudes) ** 3)
+    for number in range(LEVELS):
+        ring = partial(Level(lattice, number, sums, amplitude).ring, kernel)
+        sums = sums + in_batches(
+            ring, lattice.cells, amplitude, values=len(lattice.offsets)
+        )
+    return in_batches(_step, sums, magnitudes, values=len(sums))
+
+
+@fused
+def _statistics(voxels: Linearised) -> Tensor:
+    return as_columns(*voxels.capped(TEXTURE))
+
+
+@fused
+def _step(sums: Tensor, magnitudes: Tensor) -> Tensor:
+    size = len(magnitudes)
+    information = sums[: size**2].unflatten(0, (size, size))
+    stiffness = diagonal((_OFFSET * magnitudes).abs().clamp_min(1e-4) ** -2)
+    return times(inverse(information + stiffness)[0], sums[size**2 :])
