@@ -118,7 +118,8 @@ def averaging_shortfall(n_coils: float, factors: Floats) -> Floats:
 
     on_sigma, coils = factors[0], factors[1] * n_coils
     power = (on_sigma * floor_mean(coils) / floor_mean(n_coils)) ** 2
-    # A geometric mean takes from the squared floor what it takes from the variance.
+    # A trace image, a geometric mean, takes as much from the squared floor as from
+    # the variance. Other averages take nothing from it, or far more.
     lowered = (1 - power) * floor_sharpness(n_coils)
     narrowed = 1 - floor_sharpness(n_coils) / floor_sharpness(coils)
     is_trace = np.abs(lowered - narrowed) < 0.9 * narrowed

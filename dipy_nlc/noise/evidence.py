@@ -29,18 +29,20 @@ class Evidence:
 
     @cached_property
     def is_real_valued(self) -> bool:
-        """Whether the darkest samples are negative more often than magnitudes are.
+        """Whether the air, or the faintest tissue, is often negative.
 
         Interpolation makes about one in a hundred magnitudes of pure noise negative.
         """
-        slices = self.slices
-        if slices.values.min(initial=0) == 0:
+        values = self.slices.values[self.slices.valid]
+        if values.min(initial=0) == 0:
             return False
-        darkest = slices.values[..., slices.totals.argmin()][slices.valid]
+        darkest = values[:, self.slices.totals.argmin()]
         # The other volumes choose the voxels, so as not to select their noise.
-        others = slices.values[slices.valid].sum(-1) - darkest
-        dark = darkest[others <= np.quantile(others, 0.1)]
-        return bool(np.mean(dark < 0) > _MOST_NEGATIVE)
+        others = values.sum(1) - darkest
+        in_tissue = values.max(1) >= 0.2 * np.quantile(values.max(1), 0.95)
+        faint = in_tissue & (others <= np.quantile(others[in_tissue], 0.1))
+        shares = np.mean(darkest < 0), np.mean(darkest[faint] < 0)
+        return bool(max(shares) > _MOST_NEGATIVE)
 
     @property
     def _assumed_coils(self) -> float | None:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 import numpy as np
 from scipy.linalg import cho_solve, cholesky, solve_triangular
@@ -12,13 +11,14 @@ from dipy_nlc.noise.profile import SIGNIFICANT
 from dipy_nlc.scan.arrays import Floats, Mask
 
 _WAVES = (13, 13, 4)  # cosines along each axis
-_AMPLITUDES = (0.01, 0.03, 0.1, 0.3, 1.0)  # of the longest wave, in log sigma
-_DOME = 0.5
-_SLICE_STIFFNESS = (1.0, 0.1)  # a slab may be thin or as thick as it is wide
+_AMPLITUDES = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0)  # of the longest wave, in log sigma
+_ACROSS_SLICES = (1.0, 0.1)  # a slab may be thin, or as thick as it is wide
+_DOME = 0.5  # the prior SD of a rise towards the body's centre, in log sigma
 _OUTLIER_ABOVE, _OUTLIER_BELOW = 3.0, 6.0  # errors; signal and motion only add
 _UNIFORM_WITHIN = 0.03
 _NEGLIGIBLE = 1e-3  # the readings' information on a wave, over the prior's
 _ROUNDS = 5
+_FLOOR, _SCATTER, _LIMIT = range(3)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Field:
     offset : float
         In log sigma, beyond what chance explains.
     error : float
-        The standard error of log sigma where the scan has been read.
+        The standard error of log sigma in the body.
     """
 
     sigma: float | Floats
@@ -58,11 +58,51 @@ def _cosines(places: Floats, size: int, waves: int) -> Floats:
     return np.cos(phase[:, None] * np.arange(min(waves, size)))
 
 
-def _dome(body: Floats, x: Floats, y: Floats) -> Floats:
-    centre, spread = body
-    return np.exp(
-        -(((x - centre[0]) / spread[0]) ** 2 + ((y - centre[1]) / spread[1]) ** 2) / 2
-    )
+class _Basis:
+    """The shapes that make up a map: cosines, then a dome over the body.
+
+    The g-factor and the scanner's gain both peak inside the body. Cosines that are as
+    smooth as the air around it would miss that.
+
+    Parameters
+    ----------
+    grid : sequence of 3 ints
+    body : ndarray, shape (places, 3)
+    """
+
+    def __init__(self, grid: Sequence[int], body: Floats) -> None:
+        self._grid = grid
+        self._centre, self._spread = body.mean(0), body.std(0).clip(1)
+        waves = np.indices(list(map(min, grid, _WAVES)))
+        self._kept = (waves**2).sum(0) < _WAVES[0] ** 2
+        waves = waves[:, self._kept]
+        self._spectrum = (1 + (waves**2).sum(0) / 4) ** -2.0
+        self._is_across = waves[2] > 0
+
+    def prior(self, amplitude: float, across: float) -> Floats:
+        """Return each shape's standard deviation; the first is the free mean."""
+        waves = amplitude * self._spectrum * across**self._is_across
+        return np.r_[10, waves[1:], _DOME * (amplitude > 0)]
+
+    def at(self, places: Floats) -> Floats:
+        """Return the shapes at (places, 3), as (places, shapes)."""
+        axes = map(_cosines, places.T, self._grid, _WAVES)
+        cosines = np.einsum("ni,nj,nk->nijk", *axes)[:, self._kept]
+        return np.c_[cosines, self._dome(places[:, 0], places[:, 1])]
+
+    def image(self, weights: Floats) -> Floats:
+        """Return the weighted sum of the shapes on the whole grid, in float32."""
+        coefficients = np.zeros(self._kept.shape, np.float32)
+        coefficients[self._kept] = weights[:-1]
+        x, y, z = (np.arange(size, dtype=float) for size in self._grid)
+        axes = map(np.float32, map(_cosines, (x, y, z), self._grid, _WAVES))
+        total = np.einsum("ijk,xi,yj,zk->xyz", coefficients, *axes, optimize=True)
+        total += weights[-1] * self._dome(x[:, None], y)[..., None]
+        return total
+
+    def _dome(self, x: Floats, y: Floats) -> Floats:
+        (x0, y0, _), (width, height, _) = self._centre, self._spread
+        return np.exp(-(((x - x0) / width) ** 2 + ((y - y0) / height) ** 2) / 2)
 
 
 def fit_field(
@@ -71,9 +111,11 @@ def fit_field(
     scatter: Readings | None = None,
     limits: Readings | None = None,
     mismatch: float = 0.0,
-    body: Any = None,
 ) -> Field:
     """Fit a Gaussian process, as rough as the evidence calls for.
+
+    Each reading is tested against the map that the others give, and loses its weight
+    if it lies far from it.
 
     Parameters
     ----------
@@ -84,77 +126,69 @@ def fit_field(
     scatter : Readings, optional
         From the scatter of tissue. With ``floor``, they may all be off by one factor.
     limits : Readings, optional
-        Upper limits, which count only where the map would exceed them.
+        Upper limits, which count only where the map would exceed them. They are needed
+        if there is no ``scatter``.
     mismatch : float, optional
         The standard error of that factor's log, if nothing but chance causes it.
     """
-    kinds = [(k, r) for k, r in enumerate((floor, scatter, limits)) if r is not None]
-    kind = np.concatenate([np.full(len(r.values), k) for k, r in kinds])
+    kinds = {k: r for k, r in enumerate((floor, scatter, limits)) if r is not None}
+    kind = np.concatenate([np.full(len(r.values), k) for k, r in kinds.items()])
     places, values, errors = (
-        np.concatenate([getattr(r, name) for _, r in kinds])
+        np.concatenate([getattr(r, name) for r in kinds.values()])
         for name in ("places", "values", "errors")
     )
-    axes = [_cosines(*each) for each in zip(places.T, grid, _WAVES, strict=True)]
-    waves = np.indices([axis.shape[1] for axis in axes])
-    kept = (waves**2).sum(0) < _WAVES[0] ** 2
-    features = np.einsum("ni,nj,nk->nijk", *axes)[:, kept]
-    features = np.c_[features, _dome(body, places[:, 0], places[:, 1])]
-    design = np.c_[features, (kind == 1) * (floor is not None)]
-    # The prior's standard deviations: the mean, each wave, then the offset.
-    spectrum = (1 + (waves[:, kept] ** 2).sum(0) / 4) ** -2.0
-    priors = {
-        (amplitude, offset > mismatch, stiffness): np.r_[
-            10,
-            (amplitude * spectrum * stiffness ** (waves[2, kept] > 0))[1:],
-            _DOME * (amplitude > 0),
-            offset,
-        ]
-        for amplitude, stiffness in [(0, 1), *product(_AMPLITUDES, _SLICE_STIFFNESS)]
-        for offset in (mismatch, 1.0)[: 1 + design[:, -1].any()]
-    }
-    is_sure = np.concatenate(
-        [np.broadcast_to(r.is_sure, len(r.values)) for _, r in kinds]
+    is_sure = (kind != _LIMIT) & np.concatenate(
+        [np.broadcast_to(r.is_sure, len(r.values)) for r in kinds.values()]
     )
-    centre = np.median(values[is_sure & (kind < 2)])
-    trust, scale = (is_sure & (kind < 2)) * 1.0, np.ones(len(kind))
+    in_body = kind == _SCATTER
+    if scatter is None:
+        in_body = (kind == _LIMIT) & (values >= values[kind == _LIMIT].mean() - 1e-9)
+    basis = _Basis(grid, places[in_body])
+    features = basis.at(places)
+    design = np.c_[features, (kind == _SCATTER) * (floor is not None)]
+    offsets = {False: mismatch} | ({True: 1.0} if design[:, -1].any() else {})
+    priors = {
+        (amplitude, is_offset, across): np.r_[
+            basis.prior(amplitude, across), offsets[is_offset]
+        ]
+        for amplitude, is_offset, across in product(
+            _AMPLITUDES, offsets, _ACROSS_SLICES
+        )
+    }
+    centre = np.median(values[is_sure])
+    trust, scale = is_sure * 1.0, np.ones(len(kind))
     for number in range(_ROUNDS):
         weighted = design.T * (trust / (scale * errors) ** 2)
         normal, moment = weighted @ design, weighted @ (values - centre)
         fits = {key: _solve(normal, moment, prior) for key, prior in priors.items()}
         # A map and an offset must each earn their place.
         cost = SIGNIFICANT**2 / 2
-        best = max(fits, key=lambda k: fits[k][0] - cost * np.count_nonzero(k[:2]))
-        weights = fits[best][1]
+        best = max(
+            fits, key=lambda key: fits[key][0] - cost * np.count_nonzero(key[:2])
+        )
+        (amplitude, is_offset, across), (evidence, weights) = best, fits[best]
         misfit = (values - centre - design @ weights) / errors
-        for own in (kind == k for k, _ in kinds if k < 2):
+        for own in (kind == k for k in kinds if k != _LIMIT):
             scale[own] = max(1, 1.48 * np.median(np.abs(misfit[own & is_sure])))
-        # With no scatter to show it, the map may rise unseen between the readings.
-        prior = priors[_AMPLITUDES[-1] if scatter is None else best[0], *best[1:]]
-        doubt = _doubt(normal, prior, features) if number == 0 else 0
-        tail = np.where(misfit > 0, _OUTLIER_ABOVE, _OUTLIER_BELOW)
-        tail = tail * np.hypot(scale, doubt / errors)
+        allowed = scale
+        if number == 0:
+            # With no scatter to show it, the map may rise unseen between sure readings.
+            prior = priors[amplitude if scatter else _AMPLITUDES[-1], is_offset, across]
+            allowed = np.hypot(scale, _doubt(normal, prior, features) / errors)
+        tail = np.where(misfit > 0, _OUTLIER_ABOVE, _OUTLIER_BELOW) * allowed
         exceeded = (misfit < -SIGNIFICANT) | ((trust > 0) & (misfit < 0))
-        trust = np.where(kind < 2, 1 / (1 + (misfit / tail) ** 4), exceeded)
-    offset = float(weights[-1] * best[1])
-    roughest = max(key for key in fits if fits[key][0] > fits[best][0] - 1)
-    error = float(np.quantile(_doubt(normal, priors[roughest], features), 0.75))
-    fitted = centre + (features @ weights[:-1])[(kind < 2) & (trust > 0.1)]
+        trust = np.where(kind == _LIMIT, exceeded, 1 / (1 + (misfit / tail) ** 4))
+    offset = float(weights[-1] * is_offset)
+    # The error is that of the roughest map that is about as likely as the best.
+    roughest = max(key for key in fits if fits[key][0] > evidence - 1)
+    doubt = _doubt(normal, priors[roughest], features[in_body])
+    error = float(np.sqrt(np.mean(doubt**2)))
+    fitted = (features @ weights[:-1])[(kind != _LIMIT) & (trust >= trust.max() / 10)]
     if np.ptp(np.quantile(fitted, [0.02, 0.98])) < _UNIFORM_WITHIN:
-        return Field(float(np.exp(fitted.mean())), offset, error)
-    coefficients = np.zeros(kept.shape, np.float32)
-    coefficients[kept] = weights[:-2]
-    axes = [
-        _cosines(np.arange(n, dtype=float), n, k)
-        for n, k in zip(grid, _WAVES, strict=True)
-    ]
-    axes = [axis.astype(np.float32) for axis in axes]
-    log_sigma = np.einsum("ijk,xi,yj,zk->xyz", coefficients, *axes, optimize=True)
-    x, y = np.ogrid[: grid[0], : grid[1]]
-    log_sigma += (weights[-2] * _dome(body, x, y))[..., None]
+        return Field(float(np.exp(centre + fitted.mean())), offset, error)
     # Far from any reading, a slope says nothing.
-    log_sigma = log_sigma.clip(
-        *(np.array([fitted.min() - 0.2, fitted.max() + 0.2]) - centre).tolist()
-    )
+    ends = float(fitted.min()) - 0.2, float(fitted.max()) + 0.2
+    log_sigma = basis.image(weights[:-1]).clip(*ends)
     return Field(np.exp(log_sigma + float(centre), order="C"), offset, error)
 
 
@@ -176,7 +210,7 @@ def _solve(normal: Floats, moment: Floats, prior: Floats) -> tuple[float, Floats
 
 
 def _doubt(normal: Floats, prior: Floats, features: Floats) -> Floats:
-    """Return the map's posterior standard deviation at (places, waves) features."""
+    """Return the map's posterior standard deviation at (places, shapes) features."""
     seen, factor = _factor(normal, prior)
     rows = np.c_[features, np.zeros(len(features))] * prior
     spread = solve_triangular(factor, rows[:, seen].T, lower=True)

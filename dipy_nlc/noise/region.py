@@ -76,7 +76,7 @@ def lower_envelope(
 
     ``spread`` is one voxel's standard deviation over its mean.
     """
-    mean, count = local_mean(image, slices.valid, 3)
+    mean, count = local_mean(image, slices.valid, 5)
     highest = mean * (1 + _GRADIENT + 2.5 * spread / np.sqrt(count))
     highest = np.where(slices.valid, highest, np.inf)
     limit = ndimage.minimum_filter(highest, (slices.side + 1, slices.side + 1, 1))

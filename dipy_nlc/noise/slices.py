@@ -170,17 +170,6 @@ class Slices:
         depth = int(np.prod(self.shape[2:]))
         return (*self.shape[:2], depth) if self.is_image else (1, 1, 1)
 
-    @cached_property
-    def body(self) -> Floats:
-        """The centre of the signal within a slice, and its spread, as (2, 2)."""
-        if not self.is_image:
-            return np.array([[0.0, 0.0], [1.0, 1.0]])
-        image = self.values[..., self.totals.argmax()].sum(2).clip(0)
-        places = np.indices(image.shape).reshape(2, -1)
-        weights = (image >= image.mean()).ravel()
-        spread = np.cov(places, aweights=weights, ddof=0).diagonal() ** 0.5
-        return np.stack([np.average(places, 1, weights), np.maximum(spread, 1)])
-
     def centres(self, mask: Mask) -> Floats:
         """Return where on ``grid`` a mask lies in each box, as (3, boxes)."""
         places = unravel(self.index * self.is_image, self.grid)

@@ -29,7 +29,7 @@ _AGREE_WITHIN = np.log(1.25)  # two readings of sigma, or of the floor
 _LEAST_ERROR = 0.02  # of a box's scatter, from what the basis and the motion leave
 _VAGUE = 0.3  # the standard error of log N
 _MOST_COILS = 300  # that a scanner shows, with its averages
-_MATTERS = 0.05  # the share that a floor adds to the darkest tissue's signal
+_MATTERS = 0.1  # the share that a floor adds to the darkest tissue's signal
 _DENOISED = 0.3  # the scatter of tissue, over the sigma that voids have kept
 
 
@@ -150,7 +150,9 @@ def from_tissue(evidence: Evidence) -> NoiseEstimate:
     floor = float(np.median(noise.mean_floor(int(slices.shell.argmax()))))
     darkest = float(np.quantile(boxes.levels.min(2), 0.1))
     highest = sigma * float(floor_mean(min(likeliest * np.exp(2 * error), _MOST_COILS)))
-    if error > _VAGUE and sigma > NOISE_FREE * boxes.levels.max():
+    if np.ptp(profile.floor_ratio):  # it is not even known how the images were averaged
+        highest = darkest
+    elif error > _VAGUE and sigma > NOISE_FREE * boxes.levels.max():
         # Denoising, or a mean over voxels, leaves a floor far above the scatter.
         share = float(np.median(np.nan_to_num(floor_share(slices, boxes.levels))))
         highest = max(highest, share * darkest)
@@ -230,10 +232,10 @@ def _field(
         )
         limits = everywhere.readings(slices, unit)
     if floor is None:
-        return fit_field(slices.grid, None, scatter, limits, 0.0, slices.body)
+        return fit_field(slices.grid, None, scatter, limits)
     mismatch = np.hypot(floor.error, _LEAST_ERROR)
     readings = floor.readings(slices, unit)
-    return fit_field(slices.grid, readings, scatter, limits, mismatch, slices.body)
+    return fit_field(slices.grid, readings, scatter, limits, mismatch)
 
 
 def _estimate(
@@ -250,6 +252,6 @@ def _estimate(
         has_floor=profile.n_coils is not None,
         floor_ratio=profile.floor_ratio if np.ptp(profile.floor_ratio) else None,
         correlation=seen.correlation if slices.is_image else None,
-        floor_found=field.error < _AGREE_WITHIN,
+        floor_found=bool(field.error < _AGREE_WITHIN),
         floor_error=field.error,
     )

@@ -74,7 +74,7 @@ def box_sigmas(boxes: Residuals, profile: Profile) -> BoxSigmas:
     calm = split[2] < (2 if np.mean(split[2] > SIGNIFICANT) > 0.1 else SIGNIFICANT)
     log_sigma, error = np.where(calm, plain[:2], split[:2])
     # The more was set aside as motion, the more of it is left.
-    moved = plain[0] - log_sigma + 0.05 * (boxes.components.max() - boxes.components)
+    moved = plain[0] - log_sigma
     return BoxSigmas(log_sigma, np.hypot(error, moved), calm)
 
 

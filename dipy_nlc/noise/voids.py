@@ -23,13 +23,15 @@ from dipy_nlc.noise.region import (
 from dipy_nlc.noise.slices import Slices
 from dipy_nlc.scan.arrays import Floats, Mask
 
-_MOST_SHARED = 0.3
+_MOST_SHARED = 0.05  # the correlation between volumes of pure noise
+_FALLEN = 0.7  # of the floor; ghosts and geometric means lower it less
 _BRIGHTER = 1.5  # tissue is at least this much brighter than a void
 _KEPT = 0.7  # of the variance of that mean, as the strongest decay is not quite flat
 _SEEDS = 20  # voxels
 _DRIFT = 0.25  # of the noise's spread, by which faint ghosts may move a void's mean
 _LEAST_CONTRAST = 5.0
-_STEADIER = 0.5
+_FALLING_CONTRAST = 2.0
+_STEADIER = 0.6  # the least ratio of two voids' variances, for their brightness
 
 
 @dataclass(frozen=True)
@@ -95,15 +97,13 @@ def _profile(slices: Slices, moments: Moments) -> Profile | None:
     floor_ratio, narrowed = mean / mean[noisiest], variance / variance[noisiest]
     error = np.sqrt(1 / samples + 1 / samples[noisiest])
     # Averaging lowers the floor as much as the spread at most, and never raises it.
-    order = np.argsort(group)
-    lowered, narrower = (np.diff(np.log(x[order])) for x in (floor_ratio, narrowed))
-    if (
-        moments.shared > _MOST_SHARED
-    ):  # texture fades with its signal, and proves nothing
-        narrower = np.maximum(narrower, -LEAST_STEP)
-    lowest = np.minimum(narrower / 2, 0) - 3 * error.max()
+    lowest = narrowed**0.5 * (0.9 - 2 * error)
+    pairs = max(len(shell) * (len(shell) - 1) / 2, 1) * moments.independent
+    if moments.shared > max(_MOST_SHARED, SIGNIFICANT / pairs**0.5):
+        # Decaying tissue looks alike, but for the texture that its volumes share.
+        lowest = np.maximum(lowest, _FALLEN)
     error *= blur**0.5
-    if (floor_ratio > 1.1 + SIGNIFICANT * error).any() or (lowered < lowest).any():
+    if (floor_ratio > 1.1 + SIGNIFICANT * error).any() or (floor_ratio < lowest).any():
         return None
     kept = (np.abs(floor_ratio - 1) < 0.01 + 3 * error).all()
     return Profile(None, narrowed, np.ones_like(mean) if kept else floor_ratio)
@@ -150,20 +150,23 @@ def find_air(slices: Slices) -> Voids | None:
     air = read_void(slices, _darkest(slices)) if slices.valid.any() else None
     if air is None or (slices.values[air.mask] < 0).mean() > 0.1:
         return None
-    # Where nothing falls with b, only its darkness tells air from tissue.
-    decays = not np.logical_and(*_halves(slices)).any()
-    return air if _contrast(slices, air) > (0 if decays else _LEAST_CONTRAST) else None
+    # Only its darkness tells air from tissue where nothing decays, or where the floor
+    # falls with b too, as complex averages make it.
+    if np.logical_and(*_halves(slices)).any():
+        least = _LEAST_CONTRAST
+    else:
+        least = _FALLING_CONTRAST * (air.profile.floor_ratio.min() < _FALLEN)
+    return air if _contrast(slices, air) > least else None
 
 
 def _contrast(slices: Slices, void: Voids) -> float:
     """Return how much brighter tissue is at low b; 0 if any nearby is darker."""
     near = ndimage.maximum_filter(void.mask, (slices.side, slices.side, 1))
+    level, spread = void.level[void.mask].mean(), _spread(void.level, void.mask, 1)
+    beside = local_mean(void.level, slices.valid, 3)[0][near & slices.valid]
+    if np.quantile(beside, 0.05) < 0.9 * level - spread:
+        return 0.0
     low = slices.mean(_halves(slices)[0], void.profile.floor_ratio)
-    for image in (void.level, low):
-        level, spread = image[void.mask].mean(), _spread(image, void.mask, 1)
-        beside = local_mean(image, slices.valid, 3)[0][near & slices.valid]
-        if np.quantile(beside, 0.05) < 0.9 * level - spread:
-            return 0.0
     bright = low[low > _BRIGHTER * level]
     return float(np.average(bright, weights=bright) / level) if bright.size else 0.0
 
@@ -191,8 +194,8 @@ def _voids_like(slices: Slices, known: Voids) -> Mask:
     first, last = (slices.mean(volumes, floor_ratio) for volumes in _halves(slices))
     fall = ratio(first - last, local_mean(last, valid, 3)[0])
     usual, spread = fall[known.mask].mean(), _spread(fall, known.mask, overlap)
-    flat = not_above(fall, usual + 0.02, spread, valid, valid)
-    for image in (first, slices.mean(slices.last)):
+    flat = not_above(fall, usual, spread, valid, valid)
+    for image in (first, last):
         spread = _spread(image, known.mask, overlap) / image[known.mask].mean()
         flat = lower_envelope(slices, image, spread, flat)
     # Fat is flat too, but far steadier for its brightness.
@@ -227,8 +230,9 @@ def find_voids(slices: Slices) -> Voids | None:
     if air is None or np.logical_and(*_halves(slices)).any() or not slices.is_image:
         return air
     voids = read_void(slices, _voids_like(slices, air))
-    # Motion carries tissue into their rims, which then scatter more.
-    if voids is None or voids.spread > 1.25 * air.spread:
+    # Tissue that is taken in, or that motion carries into their rims, adds scatter.
+    usual = air.profile.relative_variance
+    if voids is None or _STEADIER * voids.profile.relative_variance > usual:
         return air
     return replace(voids, surest=air.mask & voids.mask)
 

@@ -24,7 +24,7 @@ class Misfit:
     shares : ndarray, shape (shells,)
         The share of the signal by which much of the tissue lies above the fit.
     worst : int
-        The shell that lies furthest from the fit.
+        The shell that lies furthest beyond its limit.
     signals : ndarray, shape (shells,)
         The tissue's mean measured signal, without the floor.
     floor_share : float

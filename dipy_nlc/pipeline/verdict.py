@@ -29,6 +29,7 @@ from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.arrays import Floats, Index
 
 _TOLERATED = 0.05  # of the signal, beyond its error, in a third of the tissue
+_TOLERATED_BETWEEN = 0.1  # the first and the last shell steer a fit more than others
 _ERRORS = 3
 _OVERSHOOT = 0.4  # standard deviations; the mean of a Gaussian's lower half
 _BRIGHTNESS_GROUPS, _DECAY_GROUPS, _LEAST_GROUP = 4, 3, 200
@@ -161,11 +162,12 @@ def judge(
         np.where(above > -below, above, below),
         acquisition.by_shell(acquisition.bvals),
     )
-    worst = np.abs(misfit).argmax()
+    tolerated = np.r_[_TOLERATED, [_TOLERATED_BETWEEN] * (len(b) - 2), _TOLERATED]
+    worst = np.abs(misfit / tolerated).argmax()
     size, at = float(misfit[worst]), float(b[worst])
     if message := _piled_at_bound(result, index, maps, equation.bounds):
         return Verdict(size, at, "bound", message)
-    if abs(size) <= _TOLERATED:
+    if abs(size) <= tolerated[worst]:
         return Verdict(size, at)
     floor = np.mean(noise.mean_floor(int(acquisition.bvals.argmax())))
     power = signals.mean(0) ** 2 + measured.mean(0) ** 2 - expected.mean(0) ** 2
