@@ -134,3 +134,15 @@ def test_the_prostates_regions_fit_as_their_mean_signals_do(load):
     fit = NLCIVIMModel(trace_gradient_table(bvals)).fit_regions(data, labels)
     np.testing.assert_allclose(fit.D, [1.18e-3, 2.09e-3, 2.18e-3], rtol=0.05)
     np.testing.assert_allclose(fit.perfusion_fraction, [0.28, 0.14, 0.15], rtol=0.2)
+
+
+@pytest.mark.filterwarnings("ignore:This scan shows its noise floor in only a few")
+@pytest.mark.parametrize("b", [500, 1000, 1500, 2000])
+def test_two_b_values_give_each_vials_log_ratio(load, b):
+    data, bvals, vials = load.series("nist/rep1", "nist/vials")
+    pair = data[..., [bvals.argmin(), np.abs(bvals - b).argmin()]]
+    fit = NLCADCModel(trace_gradient_table([0, b])).fit(pair, vials)
+    for label in range(1, 14):
+        first, second = np.log(pair[vials == label]).mean(0)
+        expected = (first - second) / b
+        assert fit.adc[vials == label].mean() == pytest.approx(expected, rel=0.03)

@@ -41,6 +41,11 @@ def roughness(image: Floats, mask: Mask, size: int) -> Floats:
     return (image - mean) ** 2 * count / np.maximum(count - 1, 1)
 
 
+def robust_variance(squares: Floats) -> float:
+    """Return the variance behind squared deviations, unmoved by a few of tissue."""
+    return float(np.quantile(squares, 0.68))  # a Gaussian's share within one SD
+
+
 def noise_overlap(slices: Slices) -> float:
     """Return by how much correlated noise widens the spread of a 3 by 3 mean."""
     image, valid = slices.mean(slices.last), slices.valid

@@ -46,7 +46,8 @@ class NoiseEstimate:
     plateau_mask : ndarray of bool, or None
         The voxels of tissue that were taken to lie at the floor at the highest b.
     floor_found : bool
-        False if the scan cannot show its floor, which is then probably set too low.
+        False if the scan cannot show its floor, which is then set too low, or shows
+        it in too few places to map it.
     zero_level : float
         What a sample stands for that rounding or a threshold set to 0, in image units.
     floor_error : float

@@ -6,20 +6,21 @@ import numpy as np
 from scipy import ndimage
 
 from dipy_nlc.likelihood.moments import coils_at_mean, coils_at_sharpness, floor_mean
+from dipy_nlc.noise.correlation import LAGS
+from dipy_nlc.noise.denoised import before_denoising
 from dipy_nlc.noise.evidence import Evidence
 from dipy_nlc.noise.field import Field, Readings, fit_field
-from dipy_nlc.noise.plateaus import Plateaus, find_plateaus, floor_share, read_plateau
-from dipy_nlc.noise.profile import Profile
+from dipy_nlc.noise.plateaus import Plateaus, find_plateaus, read_plateau
+from dipy_nlc.noise.profile import SIGNIFICANT, Profile
 from dipy_nlc.noise.region import Floor
-from dipy_nlc.noise.residuals import NOISE_FREE, Residuals, measure_residuals
+from dipy_nlc.noise.residuals import Residuals, measure_residuals
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.noise.slices import Slices
 from dipy_nlc.noise.sparse import model_spread
 from dipy_nlc.noise.tissue import box_sigmas
+from dipy_nlc.noise.unseen import lowest_profile, with_doubt
 from dipy_nlc.noise.voids import (
     Voids,
-    acquired_variance,
-    before_denoising,
     find_voids,
     read_void,
 )
@@ -27,10 +28,6 @@ from dipy_nlc.scan.arrays import Mask
 
 _AGREE_WITHIN = np.log(1.25)  # two readings of sigma, or of the floor
 _LEAST_ERROR = 0.02  # of a box's scatter, from what the basis and the motion leave
-_VAGUE = 0.3  # the standard error of log N
-_MOST_COILS = 300  # that a scanner shows, with its averages
-_MATTERS = 0.1  # the share that a floor adds to the darkest tissue's signal
-_DENOISED = 0.3  # the scatter of tissue, over the sigma that voids have kept
 
 
 def best_estimate(evidence: Evidence, region: Mask | None = None) -> NoiseEstimate:
@@ -44,9 +41,10 @@ def best_estimate(evidence: Evidence, region: Mask | None = None) -> NoiseEstima
     if voids is None:
         plateaus = find_plateaus(slices, slices.valid)
         return from_plateaus(evidence, plateaus) or from_tissue(evidence)
-    # Voids are the more exact, unless the scanner has dimmed them.
+    # Voids are the more exact, unless the scanner has dimmed them further than the
+    # scatter's map can show.
     plateaus = find_plateaus(slices, _beside(slices, slices.sample(voids.air_mask)))
-    dimmed = plateaus and _height(slices, plateaus, voids) > _AGREE_WITHIN
+    dimmed = plateaus and _height(slices, plateaus, voids) > np.log(2)
     if dimmed and evidence.tissue:
         return from_plateaus(evidence, plateaus) or voids
     return voids
@@ -80,9 +78,8 @@ def from_voids(evidence: Evidence, voids: Voids | None) -> NoiseEstimate | None:
     tissue = _beside(slices, voids.mask)
     if slices.bvals is not None and len(slices.bvals) > 2:
         boxes = measure_residuals(slices, evidence.bvecs, tissue)
-        factor = acquired_variance(slices, voids)
-        if (_scatter_over(boxes, voids) if boxes else 1) < _DENOISED * factor**0.5:
-            voids, boxes = before_denoising(voids, factor), None
+        if acquired := before_denoising(slices, voids, boxes):
+            voids, boxes = acquired, None  # what is left of the scatter is no map of it
     profile = voids.profile
     field = _field(slices, profile, voids, boxes)
     noisier = boxes is not None and boxes.complete and field.offset > _AGREE_WITHIN
@@ -134,58 +131,17 @@ def from_tissue(evidence: Evidence) -> NoiseEstimate:
             np.nan, 1.0, "none", has_floor=has_floor, floor_found=not hidden
         )
     is_sought = profile.n_coils is not None and evidence.n_coils is None
-    error = evidence.tissue.error if evidence.tissue else np.inf
-    likeliest = profile.n_coils or 1
     if is_sought:
-        profile = _vouched(profile, error)
+        profile = lowest_profile(evidence)
     field = _field(slices, profile, None, boxes)
     if not boxes.complete and slices.bvals is not None:
         limit = model_spread(slices.values[slices.valid], slices.bvals, evidence.bvecs)
         excess = max(1.0, float(np.median(field.sigma)) / limit)
         field = replace(field, sigma=field.sigma / excess)
     noise = _estimate(slices, profile, field, "tissue", boxes)
-    if not is_sought:
-        return replace(noise, floor_found=True)
-    sigma = float(np.median(field.sigma))
-    floor = float(np.median(noise.mean_floor(int(slices.shell.argmax()))))
-    darkest = float(np.quantile(boxes.levels.min(2), 0.1))
-    highest = sigma * float(floor_mean(min(likeliest * np.exp(2 * error), _MOST_COILS)))
-    if np.ptp(profile.floor_ratio):  # it is not even known how the images were averaged
-        highest = darkest
-    elif error > _VAGUE and sigma > NOISE_FREE * boxes.levels.max():
-        # Denoising, or a mean over voxels, leaves a floor far above the scatter.
-        share = float(np.median(np.nan_to_num(floor_share(slices, boxes.levels))))
-        highest = max(highest, share * darkest)
-    highest = min(highest, darkest)
-    matters = highest**2 - floor**2 > 2 * _MATTERS * darkest**2
-    zeroed = slices.zero_level > float(np.median(noise.floor))
-    # However high it may be, few floors are more than twice what is seen of them.
-    doubt = np.log(np.clip(highest / floor, 1, 2)) / 2
-    return replace(
-        noise,
-        floor_found=not (matters or zeroed),
-        floor_error=float(np.hypot(field.error, doubt)),
-    )
-
-
-def _vouched(profile: Profile, error: float) -> Profile:
-    """Return a profile whose floor is no higher than the scatter can vouch for."""
-    likeliest = profile.n_coils or 1
-    # A sharp estimate stands; a vague one gives way to its lower limit.
-    lowest = likeliest * np.exp(-2 * max(0.0, error - 0.05))
-    if error < min(_VAGUE, np.log(likeliest) / 3):
-        return replace(profile, n_coils=float(lowest))
-    if error < _VAGUE and lowest > 0.5:
-        return replace(profile, n_coils=1.0)
-    # Any averages may be complex, which lower the floor as much as the scatter.
-    return Profile(1.0, profile.variance_ratio, profile.variance_ratio**0.5)
-
-
-def _scatter_over(boxes: Residuals, voids: Voids) -> float:
-    """Return the tissue's usual scatter over the sigma of voids."""
-    sigma = np.median(voids.level[voids.mask]) / floor_mean(voids.profile.n_coils or 1)
-    expected = (boxes.mixing @ voids.profile.variance_ratio).sum(1)
-    return float(np.sqrt(np.median(boxes.variance.sum(1) / expected)) / sigma)
+    if is_sought:
+        return with_doubt(evidence, boxes, noise)
+    return replace(noise, floor_found=True)
 
 
 def _is_above_scatter(evidence: Evidence, noise: NoiseEstimate) -> bool:
@@ -241,7 +197,11 @@ def _field(
 def _estimate(
     slices: Slices, profile: Profile, field: Field, source: str, seen: Residuals | Floor
 ) -> NoiseEstimate:
-    sigma = field.sigma
+    sigma, correlation = field.sigma, seen.correlation
+    if isinstance(seen, Floor):
+        # A small void may hide the correlation, which would make std too small.
+        doubt = SIGNIFICANT / np.sqrt(seen.mask.sum())
+        correlation = correlation + np.eye(1, LAGS) * doubt
     return NoiseEstimate(
         np.reshape(sigma, slices.shape) if np.ndim(sigma) else float(sigma),
         profile.n_coils or 1.0,
@@ -251,7 +211,7 @@ def _estimate(
         else None,
         has_floor=profile.n_coils is not None,
         floor_ratio=profile.floor_ratio if np.ptp(profile.floor_ratio) else None,
-        correlation=seen.correlation if slices.is_image else None,
+        correlation=correlation if slices.is_image else None,
         floor_found=bool(field.error < _AGREE_WITHIN),
         floor_error=field.error,
     )

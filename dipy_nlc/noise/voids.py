@@ -18,6 +18,7 @@ from dipy_nlc.noise.region import (
     not_above,
     ratio,
     read_moments,
+    robust_variance,
     roughness,
 )
 from dipy_nlc.noise.slices import Slices
@@ -25,8 +26,7 @@ from dipy_nlc.scan.arrays import Floats, Mask
 
 _MOST_SHARED = 0.05  # the correlation between volumes of pure noise
 _FALLEN = 0.7  # of the floor; ghosts and geometric means lower it less
-_BRIGHTER = 1.5  # tissue is at least this much brighter than a void
-_KEPT = 0.7  # of the variance of that mean, as the strongest decay is not quite flat
+BRIGHTER = 1.5  # tissue is at least this much brighter than a void
 _SEEDS = 20  # voxels
 _DRIFT = 0.25  # of the noise's spread, by which faint ghosts may move a void's mean
 _LEAST_CONTRAST = 5.0
@@ -39,6 +39,7 @@ class Voids(Floor):
     """Voxels that hold only noise, and how that differs between volumes."""
 
     profile: Profile
+    shared: float  # as in Moments
 
 
 def read_void(slices: Slices, mask: Mask) -> Voids | None:
@@ -64,7 +65,7 @@ def read_void(slices: Slices, mask: Mask) -> Voids | None:
     groups = len(np.unique(profile.variance_ratio))
     error = np.sqrt(groups / (2 * moments.independent * len(weights)))
     mask, correlation = moments.mask, moments.correlation
-    return Voids(mask, mask, level, spread, error, correlation, profile)
+    return Voids(mask, mask, level, spread, error, correlation, profile, moments.shared)
 
 
 def _profile(slices: Slices, moments: Moments) -> Profile | None:
@@ -72,7 +73,10 @@ def _profile(slices: Slices, moments: Moments) -> Profile | None:
     shell, volumes = slices.shell, np.bincount(slices.shell)
     differences = np.diff(np.eye(len(volumes)), axis=0)
     steps = np.zeros(len(differences), bool)
-    blur = np.mean(moments.variance / moments.mean**2)
+    # A denoiser leaves each volume's mean as uncertain as it was. What it has kept of
+    # the noise, the volumes share.
+    lost = 1 + (len(shell) - 1) * max(moments.shared, 0)
+    blur = lost * np.mean(moments.variance / moments.mean**2)
     for power, uncertainty in ((moments.variance, 2), (moments.mean**2, 4 * blur)):
         changes = differences @ np.log(np.bincount(shell, power) / volumes)
         covariance = (
@@ -89,9 +93,9 @@ def _profile(slices: Slices, moments: Moments) -> Profile | None:
     alike = np.arange(len(shell)) if slices.bvals is None else shell
     counts = np.bincount(alike)
     drift = np.bincount(alike, (moments.mean - mean) / np.sqrt(variance)) / counts
-    if (
-        np.abs(drift) > _DRIFT + SIGNIFICANT / np.sqrt(counts * moments.independent)
-    ).any():
+    widened = np.bincount(alike, 1 + (lost - 1) * variance.mean() / variance) / counts
+    chance = SIGNIFICANT * np.sqrt(widened / (counts * moments.independent))
+    if (np.abs(drift) > _DRIFT + chance).any():
         return None
     noisiest = variance.argmax()
     floor_ratio, narrowed = mean / mean[noisiest], variance / variance[noisiest]
@@ -119,14 +123,9 @@ def _halves(slices: Slices) -> tuple[Mask, Mask]:
     return ~high, high
 
 
-def _variance(squares: Floats) -> float:
-    """Return the variance behind squared deviations, unmoved by a few of tissue."""
-    return float(np.quantile(squares, 0.68))  # a Gaussian's share within one SD
-
-
 def _spread(image: Floats, mask: Mask, overlap: float) -> float:
     """Return the SD that a mask's voxels would have if their noise were independent."""
-    return overlap * float(_variance(roughness(image, mask, 7)[mask])) ** 0.5
+    return overlap * robust_variance(roughness(image, mask, 7)[mask]) ** 0.5
 
 
 def _darkest(slices: Slices) -> Mask:
@@ -162,12 +161,12 @@ def find_air(slices: Slices) -> Voids | None:
 def _contrast(slices: Slices, void: Voids) -> float:
     """Return how much brighter tissue is at low b; 0 if any nearby is darker."""
     near = ndimage.maximum_filter(void.mask, (slices.side, slices.side, 1))
-    level, spread = void.level[void.mask].mean(), _spread(void.level, void.mask, 1)
+    level, spread = void.level[void.mask].mean(), void.level[void.mask].std()
     beside = local_mean(void.level, slices.valid, 3)[0][near & slices.valid]
     if np.quantile(beside, 0.05) < 0.9 * level - spread:
         return 0.0
     low = slices.mean(_halves(slices)[0], void.profile.floor_ratio)
-    bright = low[low > _BRIGHTER * level]
+    bright = low[low > BRIGHTER * level]
     return float(np.average(bright, weights=bright) / level) if bright.size else 0.0
 
 
@@ -218,7 +217,7 @@ def _sunken(first: Floats, last: Floats, mask: Mask, known: Mask, valid: Mask) -
         sizes = np.bincount(labels.ravel(), minlength=count + 1)
         return np.bincount(labels.ravel(), image.ravel(), count + 1) / sizes.clip(1)
 
-    is_kept = mean(first, rims) > _BRIGHTER * mean(first, patches)
+    is_kept = mean(first, rims) > BRIGHTER * mean(first, patches)
     is_kept &= mean(last, rims) > mean(last, patches)
     is_kept[patches[known]] = True
     return mask & is_kept[patches]
@@ -230,40 +229,7 @@ def find_voids(slices: Slices) -> Voids | None:
     if air is None or np.logical_and(*_halves(slices)).any() or not slices.is_image:
         return air
     voids = read_void(slices, _voids_like(slices, air))
-    # Tissue that is taken in, or that motion carries into their rims, adds scatter.
-    usual = air.profile.relative_variance
-    if voids is None or _STEADIER * voids.profile.relative_variance > usual:
+    # Tissue that is taken in, or that motion carries into their rims, brings a pattern.
+    if voids is None or voids.shared > max(air.shared, 0) + 2 * _MOST_SHARED:
         return air
     return replace(voids, surest=air.mask & voids.mask)
-
-
-def acquired_variance(slices: Slices, voids: Voids) -> float:
-    """Return how many times the voids' variance was larger before any denoising.
-
-    A denoiser keeps the noise that looks like signal, and that is what reaches the
-    maps. It keeps the mean of each patch and, beside tissue, the mean over volumes.
-    """
-    profile, volumes = voids.profile, len(slices.shell)
-    mean = slices.mean(np.ones(volumes, bool), profile.floor_ratio)
-    tissue = mean > _BRIGHTER * np.median(mean[voids.mask])
-    beside = voids.mask & ndimage.maximum_filter(tissue, (5, 5, 1))
-    relative = ratio(roughness(mean, voids.mask, 5), mean**2)
-    of_mean = _variance(relative[beside if beside.any() else voids.mask])
-    # Zero-filling correlates only the nearest voxels, and patches are cubes.
-    reach = (
-        voids.correlation[:, 1:].mean(0).sum() - SIGNIFICANT / voids.mask.sum() ** 0.5
-    )
-    kept = volumes * of_mean / _KEPT / profile.relative_variance
-    return float(max(kept, (1 + 2 * reach) ** 3, 1))
-
-
-def before_denoising(voids: Voids, factor: float) -> Voids:
-    """Return voids with ``factor`` times their variance, alike in all volumes."""
-    variance, floor_ratio = (
-        factor * voids.profile.relative_variance,
-        voids.profile.floor_ratio,
-    )
-    n_coils = max(float(coils_at_sharpness(1 / variance)), 1)
-    profile = Profile(n_coils, floor_ratio**2, floor_ratio)
-    spread = float(np.sqrt(variance / len(floor_ratio)))
-    return replace(voids, spread=spread, profile=profile)

@@ -63,7 +63,8 @@ class Verdict:
         That shell's b-value, in s/mm².
     cause : str or None
         None if the misfit is within 5%, or 10% in an inner shell. Otherwise
-        "perfusion", "kurtosis", "floor left in", "floor too high" or "other".
+        "perfusion", "kurtosis", "floor left in", "floor too high" or "other". It is
+        "bound", whatever the misfit, if most of the tissue lies at a bound.
     message : str or None
         The same in plain words, with what to try.
     """

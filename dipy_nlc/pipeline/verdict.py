@@ -99,11 +99,10 @@ def _piled_at_bound(
     for values, parameter in zip(maps[1:], model.parameters, strict=True):
         at_bound, undetermined = (status & bits[x] > 0 for x in flag_names(parameter))
         low, high = limits[parameter.name]
-        for bound, is_nearer in (
-            (low, values - low < high - values),
-            (high, values - low > high - values),
-        ):
-            share = np.mean(at_bound & ~undetermined & is_nearer)
+        for bound in (low, high):
+            # The flag alone also marks vague posteriors that merely reach a bound.
+            is_near = np.isclose(values, bound, rtol=0.2, atol=(high - low) / 200)
+            share = np.mean(at_bound & ~undetermined & is_near)
             if share > 0.5 and (bound or parameter is model.main):
                 return describe_bound(parameter, bound, float(share))
     return None

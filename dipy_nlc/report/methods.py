@@ -44,7 +44,7 @@ _EVIDENCE = {
     "plateaus": "tissue that had decayed to the noise floor",
     "tissue": "the scatter of the tissue signal {mppca}",
 }
-_HIDDEN = " The scan did not show its noise floor, which probably remains in the maps."
+_HIDDEN = " The scan did not fully show its noise floor, which may remain in the maps."
 
 
 class _Citations(dict[str, str]):

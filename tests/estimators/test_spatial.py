@@ -7,7 +7,7 @@ from scipy import ndimage, stats
 
 from dipy_nlc.estimators.linearised import Linearised
 from dipy_nlc.estimators.prior import TissuePrior
-from dipy_nlc.estimators.spatial import lesions
+from dipy_nlc.estimators.spatial import lesions, organs
 from dipy_nlc.estimators.spatial.lattice import (
     LEVELS,
     REACH,
@@ -230,3 +230,13 @@ def test_the_dispersion_is_learned_from_noise_and_a_lesion_stands_out():
     step, _ = prior.steps(voxels, lattice)
     assert 0.5 < step[0, inside].mean() < 1.2  # larger balls take a share
     assert step[0, ~inside].abs().mean() < 0.02
+
+
+def test_an_organ_takes_the_newton_step_of_its_own_tissue_alone():
+    shape, pull = (24, 24, 1), 0.1 * SCORE
+    is_organ = torch.from_numpy(np.indices(shape)[0].ravel() < 12)
+    information = one(INFORMATION).expand(3, 3, len(is_organ)).float()
+    voxels = quadratic(information, (one(INFORMATION @ pull) * is_organ).float())
+    vague = torch.full_like(voxels.score, 1e3)
+    steps = organs.organ_steps(voxels, vague, 2.0 * is_organ[None], whole(shape))
+    np.testing.assert_allclose(steps, one(pull) * is_organ, atol=1e-3)

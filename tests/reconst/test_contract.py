@@ -189,7 +189,9 @@ def test_bounds_hold_and_are_flagged():
     model = NLCIVIMModel(
         GTAB, IVIM.sigma, 2, fit_method="mle", bounds=bounds, robust=False
     )
-    fit = model.fit(IVIM.data)
+    with pytest.warns(UserWarning, match="D lies at its bound of 0.001"):
+        fit = model.fit(IVIM.data)
+    assert fit.verdict.cause == "bound"
     assert fit.D.max() == pytest.approx(1e-3, rel=1e-4)
     assert (fit.status[IVIM.truth["D"] > 1.3e-3] & Status.D_AT_BOUND).all()
 

@@ -1,5 +1,7 @@
 """Directions, kurtosis, shared misfit, flags and the verdict."""
 
+import re
+
 import numpy as np
 import pytest
 from dipy.core.gradients import gradient_table
@@ -127,12 +129,42 @@ def test_the_verdict_names_the_cause(scan, options, cause):
     assert fit.verdict.cause == cause
 
 
+@pytest.mark.parametrize(
+    ("bvals", "possible", "impossible"),
+    [
+        ([0, 30, 100, 800], "--model ivim", "--b_range"),
+        ([0, 30, 200, 400, 800], "below 200", "kurtosis"),
+    ],
+)
+def test_an_adc_is_said_to_depend_on_its_b_values(bvals, possible, impossible):
+    b = np.array(bvals, float)
+    signal = 0.3 * np.exp(-b * 0.05) + 0.7 * np.exp(-b * 1e-3)
+    model = NLCADCModel(trace_gradient_table(b), 0.01, 1, fit_method="mle")
+    with pytest.warns(MisfitWarning):
+        message = model.fit(add_noise(np.tile(signal, (900, 1)), 0.01)).verdict.message
+    assert re.search(r"and 1\.0\d from there to 800|and 0\.99 from there", message)
+    assert possible in message
+    assert impossible not in message
+    assert "biased" not in message
+
+
+@pytest.mark.filterwarnings("ignore:The given sigma")
+def test_kurtosis_is_not_blamed_on_a_scan_that_ends_at_500():
+    b = np.array([0, 25, 50, 100, 200, 300, 400, 500.0])
+    signal = (0.2 * np.exp(-b * 0.05) + 0.8 * np.exp(-b * 1e-3)) * (1 + 0.3 * (b > 450))
+    model = NLCIVIMModel(trace_gradient_table(b), 0.01, 1, fit_method="mle")
+    with pytest.warns(MisfitWarning):
+        verdict = model.fit(add_noise(np.tile(signal, (900, 1)), 0.01)).verdict
+    assert verdict.cause == "other"
+    assert "1000" not in verdict.message
+
+
 def test_a_posterior_piled_against_a_bound_is_at_that_bound():
     b = np.array([0, 20, 50, 100, 200, 400, 800.0])
     signal = np.tile(0.4 * np.exp(-b * 0.004) + 0.6 * np.exp(-b * 7e-4), (900, 1))
-    fit = NLCIVIMModel(trace_gradient_table(b), 0.003, 1, progress=False).fit(
-        add_noise(signal, 0.003)
-    )
+    model = NLCIVIMModel(trace_gradient_table(b), 0.003, 1, progress=False)
+    with pytest.warns(MisfitWarning, match=r"D\* lies at its bound"):
+        fit = model.fit(add_noise(signal, 0.003))
     assert np.mean(fit.status & Status.D_STAR_AT_BOUND > 0) > 0.7
 
 

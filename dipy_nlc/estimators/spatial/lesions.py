@@ -150,7 +150,7 @@ def _ball_sums(
 ) -> Callable[[Tensor], list[Balls]]:
     """Return a function that gives the balls of each radius around some cells."""
     size = len(voxels.point)
-    table = Table(lattice, in_batches(_statistics, voxels, values=size**3))
+    table = Table(lattice, in_batches(region_statistics, voxels, values=size**3))
     offsets = [lattice.within(radius, spacing) for radius in RADII]
     shells = [
         offsets[0],
@@ -169,7 +169,8 @@ def _ball_sums(
 
 
 @fused
-def _statistics(voxels: Linearised) -> Tensor:
+def region_statistics(voxels: Linearised) -> Tensor:
+    """Return each voxel's information and score on the mean of its region."""
     return as_columns(*voxels.capped(_TEXTURE))
 
 

@@ -19,12 +19,12 @@ from dipy_nlc.estimators.spatial.lattice import (
     LEVELS,
     Lattice,
     Level,
-    as_columns,
     pooling_kernel,
 )
-from dipy_nlc.estimators.spatial.pools import TEXTURE
+from dipy_nlc.estimators.spatial.lesions import region_statistics
 
 _OFFSET = 0.08  # of each parameter's value, by which a prior may move an organ
+_LONE_OFFSET = 0.03  # on the standard scale, with no other parameter to make up for
 
 
 def organ_steps(
@@ -46,27 +46,22 @@ def organ_steps(
     -------
     Tensor, shape (size, voxels)
     """
-    if len(magnitudes) == 1:  # a lone parameter has no other to make up for
-        return torch.zeros_like(magnitudes)
     kernel = pooling_kernel((1, 1, 1)).to(amplitude.device)
     kernel[:3] = 0  # within the window, distance does not count
-    sums = in_batches(_statistics, voxels, values=len(magnitudes) ** 3)
+    sums = in_batches(region_statistics, voxels, values=len(magnitudes) ** 3)
     for number in range(LEVELS):
         ring = partial(Level(lattice, number, sums, amplitude).ring, kernel)
         sums = sums + in_batches(
             ring, lattice.cells, amplitude, values=len(lattice.offsets)
         )
-    return in_batches(_step, sums, magnitudes, values=len(sums))
+    spread = (_OFFSET * magnitudes).abs().clamp_min(1e-4)
+    if len(magnitudes) == 1:
+        spread = torch.full_like(magnitudes, _LONE_OFFSET)
+    return in_batches(_step, sums, spread, values=len(sums))
 
 
 @fused
-def _statistics(voxels: Linearised) -> Tensor:
-    return as_columns(*voxels.capped(TEXTURE))
-
-
-@fused
-def _step(sums: Tensor, magnitudes: Tensor) -> Tensor:
-    size = len(magnitudes)
+def _step(sums: Tensor, spread: Tensor) -> Tensor:
+    size = len(spread)
     information = sums[: size**2].unflatten(0, (size, size))
-    stiffness = diagonal((_OFFSET * magnitudes).abs().clamp_min(1e-4) ** -2)
-    return times(inverse(information + stiffness)[0], sums[size**2 :])
+    return times(inverse(information + diagonal(spread**-2))[0], sums[size**2 :])
