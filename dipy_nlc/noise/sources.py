@@ -41,11 +41,12 @@ def best_estimate(evidence: Evidence, region: Mask | None = None) -> NoiseEstima
     if voids is None:
         plateaus = find_plateaus(slices, slices.valid)
         return from_plateaus(evidence, plateaus) or from_tissue(evidence)
-    # Voids are the more exact, unless the scanner has dimmed them further than the
-    # scatter's map can show.
+    # Voids are the more exact, unless the scanner has dimmed them.
     plateaus = find_plateaus(slices, _beside(slices, slices.sample(voids.air_mask)))
-    dimmed = plateaus and _height(slices, plateaus, voids) > np.log(2)
-    if dimmed and evidence.tissue:
+    if plateaus is None:
+        return voids
+    excess = _height(slices, plateaus, voids) - SIGNIFICANT * plateaus.error
+    if excess > _AGREE_WITHIN and evidence.tissue:
         return from_plateaus(evidence, plateaus) or voids
     return voids
 

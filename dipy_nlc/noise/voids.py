@@ -159,13 +159,16 @@ def find_air(slices: Slices) -> Voids | None:
 
 
 def _contrast(slices: Slices, void: Voids) -> float:
-    """Return how much brighter tissue is at low b; 0 if any nearby is darker."""
-    near = ndimage.maximum_filter(void.mask, (slices.side, slices.side, 1))
-    level, spread = void.level[void.mask].mean(), void.level[void.mask].std()
-    beside = local_mean(void.level, slices.valid, 3)[0][near & slices.valid]
-    if np.quantile(beside, 0.05) < 0.9 * level - spread:
-        return 0.0
+    """Return how much brighter tissue is at low b; 0 if it falls below the void."""
+    level = void.level[void.mask].mean()
     low = slices.mean(_halves(slices)[0], void.profile.floor_ratio)
+    is_tissue = local_mean(low, slices.valid, 3)[0] * slices.valid > BRIGHTER * level
+    if not is_tissue.any():
+        return 0.0
+    near = is_tissue & ndimage.maximum_filter(void.mask, (slices.side, slices.side, 1))
+    last = slices.mean(slices.last, void.profile.floor_ratio)
+    if near.any() and np.median(local_mean(last, near, 3)[0][near]) < 0.9 * level:
+        return 0.0
     bright = low[low > BRIGHTER * level]
     return float(np.average(bright, weights=bright) / level) if bright.size else 0.0
 
