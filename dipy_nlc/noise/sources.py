@@ -75,7 +75,7 @@ def from_voids(evidence: Evidence, voids: Voids | None) -> NoiseEstimate | None:
     """Take the floor from voids, and its pattern between them from the scatter."""
     if voids is None:
         return None
-    slices, boxes = evidence.slices, None
+    slices, boxes, acquired = evidence.slices, None, None
     tissue = _beside(slices, voids.mask)
     if slices.bvals is not None and len(slices.bvals) > 2:
         boxes = measure_residuals(slices, evidence.bvecs, tissue)
@@ -84,6 +84,12 @@ def from_voids(evidence: Evidence, voids: Voids | None) -> NoiseEstimate | None:
     profile = voids.profile
     field = _field(slices, profile, voids, boxes)
     noisier = boxes is not None and boxes.complete and field.offset > _AGREE_WITHIN
+    if acquired:
+        # The likelihood expects a variance that the samples have lost, and that acts
+        # as an error of the floor.
+        field = replace(
+            field, error=np.hypot(field.error, 0.5 * profile.relative_variance)
+        )
     if boxes and noisier and box_sigmas(boxes, profile).calm.mean() < 0.7:
         # Motion explains the excess, and the pattern of the scatter too.
         field, boxes, noisier = _field(slices, profile, voids, None), None, False
@@ -214,5 +220,5 @@ def _estimate(
         floor_ratio=profile.floor_ratio if np.ptp(profile.floor_ratio) else None,
         correlation=correlation if slices.is_image else None,
         floor_found=bool(field.error < _AGREE_WITHIN),
-        floor_error=field.error,
+        floor_error=float(field.error),
     )
