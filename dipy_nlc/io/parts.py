@@ -16,7 +16,7 @@ from dipy_nlc.io.gradients import read_bvals, read_bvecs
 from dipy_nlc.io.grids import Grid
 from dipy_nlc.io.images import image_stem, load_image, read_grid, save_image
 from dipy_nlc.io.sequence import difference, read_fields
-from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.acquisition import Acquisition, distinct_bvals
 
 LOW_B = 50
 """Up to this b-value, in s/mm², scanners often write no direction."""
@@ -68,9 +68,7 @@ class Part:
     @property
     def shells(self) -> NDArray[np.floating]:
         """The distinct b-values."""
-        if self.bvals is None:
-            return np.empty(0)
-        return Acquisition(self.bvals).by_shell(self.bvals)
+        return distinct_bvals(self.bvals)
 
     @property
     def is_directed(self) -> bool:

@@ -11,7 +11,7 @@ from dipy_nlc.noise.slices import Slices
 from dipy_nlc.noise.tissue import TissueFit, fit_profile
 from dipy_nlc.scan.arrays import Floats
 
-_MOST_NEGATIVE = 0.05
+_MOST_NEGATIVE = 0.05  # of the samples of a magnitude image
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Evidence:
         darkest = values[:, self.slices.totals.argmin()]
         # The other volumes choose the voxels, so as not to select their noise.
         others = values.sum(1) - darkest
-        in_tissue = values.max(1) >= 0.2 * np.quantile(values.max(1), 0.95)
+        peaks = np.abs(values).max(1)
+        in_tissue = peaks >= 0.2 * np.quantile(peaks, 0.95)
         faint = in_tissue & (others <= np.quantile(others[in_tissue], 0.1))
         shares = np.mean(darkest < 0), np.mean(darkest[faint] < 0)
         return bool(max(shares) > _MOST_NEGATIVE)

@@ -143,9 +143,9 @@ def read_moments(slices: Slices, mask: Mask, volumes: Mask) -> Moments | None:
     covariance = centred.T @ centred / len(values)
     # Texture, motion and what a denoiser has kept lie in the strongest components.
     axes = np.linalg.eigh(covariance[volumes][:, volumes])[1]
-    weakest = axes[:, : -(-2 * len(axes) // 3)][:, -4:]
-    residuals = np.zeros((*mask.shape, weakest.shape[1]))
-    residuals[mask] = centred[:, volumes] @ weakest
+    weaker = axes[:, : -(-2 * len(axes) // 3)][:, -4:]
+    residuals = np.zeros((*mask.shape, weaker.shape[1]))
+    residuals[mask] = centred[:, volumes] @ weaker
     correlation = measure_correlation(
         slices.boxes(residuals), slices.boxes(mask)[..., None]
     )

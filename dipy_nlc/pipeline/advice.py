@@ -42,6 +42,8 @@ def likely_cause(misfit: Misfit, settings: FitSettings, noise: NoiseEstimate) ->
     """Return one of the causes that ``Verdict`` lists."""
     b, shares, model = misfit.bvals, misfit.shares, settings.signal_model
     has_blood = any(parameter.fraction for parameter in model.parameters)
+    if len(b) < 3:  # no bend of the decay can show
+        return "other"
     if b[1] < PERFUSION_FADED and shares[0] > abs(shares[-1]) / 2 and not has_blood:
         return "perfusion"
     if b[misfit.worst] < b[-1] / 2:
@@ -75,7 +77,8 @@ def describe_misfit(
             f"{abs(size):.0%} or more {'above' if size > 0 else 'below'} the fit."
         )
     explanation, remedies = _advice(cause, misfit.bvals, settings, noise)
-    return f"{finding} The likely cause is {explanation}. You can {_either(remedies)}."
+    options = ", or ".join(remedies)
+    return f"{finding} The likely cause is {explanation}. You can {options}."
 
 
 def describe_bound(parameter: Parameter, bound: float, share: float) -> str:
@@ -152,7 +155,3 @@ def _advice(
 
 def _possible(*remedies: tuple[str, bool | np.bool_]) -> list[str]:
     return [remedy for remedy, is_possible in remedies if is_possible]
-
-
-def _either(remedies: list[str]) -> str:
-    return ", or ".join(remedies)

@@ -177,11 +177,12 @@ class VoxelReader:
 
     def _voxels(self, signals: Tensor, index: Index, unit: Tensor) -> Voxels:
         sigma, n_coils = self._levels(index, unit)
+        sigma = sigma.clamp(*_SIGMA_RANGE)
         if self._factors is not None and n_coils is not None:
             shortfall = averaging_shortfall(self._usual_coils, self._factors)
             signals = _made_up(signals, sigma, n_coils, shortfall)
         brightness = (unit / self._typical).log().clamp(-4, 4)[None]
-        return Voxels.measured(signals, sigma.clamp(*_SIGMA_RANGE), n_coils, brightness)
+        return Voxels.measured(signals, sigma, n_coils, brightness)
 
     def _levels(self, index: Index, unit: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return sigma in the voxels' units, and N, or None for Gaussian noise."""
@@ -265,9 +266,8 @@ def _made_up(
     floor = 2 * sigma**2 * (2 * ((n_coils + 0.5).lgamma() - n_coils.lgamma())).exp()
     power = signals.clamp_min(0) ** 2
     share = 1 - floor / power.maximum(floor / 2)
-    return (
-        (power + _floats(shortfall, signals.device) * floor * share).clamp_min(0).sqrt()
-    )
+    missing = _floats(shortfall, signals.device) * floor * share
+    return (power + missing).clamp_min(0).sqrt()
 
 
 def _floats(array: Any, device: torch.device) -> Tensor:

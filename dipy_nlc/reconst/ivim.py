@@ -17,6 +17,7 @@ from dipy_nlc.models.ivim_kurtosis import IVIM_KURTOSIS, shows_kurtosis
 from dipy_nlc.pipeline.options import FIT_METHODS
 from dipy_nlc.reconst.fit import NLCFit
 from dipy_nlc.reconst.model import NLCModel
+from dipy_nlc.scan.acquisition import distinct_bvals
 from dipy_nlc.scan.gradients import AcquisitionError
 
 _LEAST_D_STAR = 1e-4  # mm²/s; its scale is logarithmic
@@ -83,7 +84,7 @@ class NLCIVIMModel(NLCModel[NLCIVIMFit]):
     def _signal_models(self) -> Sequence[SignalModel]:
         if self.kurtosis is not None:
             return [IVIM_KURTOSIS if self.kurtosis else IVIM]
-        shells = self._acquisition.by_shell(self._acquisition.bvals)
+        shells = distinct_bvals(self._acquisition.bvals)
         # Scanners write a nominal 1000 as up to 1030.
         enough = len(shells) > 3 and np.sum(shells >= 0.97 * PERFUSION_FADED) >= 3
         bent = shows_kurtosis(shells) and enough and self.fit_method != "segmented"

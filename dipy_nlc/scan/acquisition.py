@@ -89,3 +89,8 @@ class Acquisition:
         """Return each volume's rank in ``table``, which is equal for repeats."""
         rows = self.table(directional=directional)
         return np.unique(rows, axis=0, return_inverse=True)[1].ravel()
+
+
+def distinct_bvals(bvals: Floats | None) -> Floats:
+    """Return each shell's mean b-value, rising; none if there are no b-values."""
+    return np.empty(0) if bvals is None else Acquisition(bvals).by_shell(bvals)

@@ -18,7 +18,7 @@ from pydicom import dcmread
 from dipy_nlc.io.dicom.headers import Image
 from dipy_nlc.io.grids import Grid
 from dipy_nlc.io.sequence import derived_type, scanner_settings
-from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.acquisition import distinct_bvals
 
 Volume = tuple[Image, ...]
 """The images of one volume, in the order of their slices."""
@@ -95,9 +95,7 @@ class Series:
     @cached_property
     def shells(self) -> NDArray[np.floating]:
         """The distinct b-values."""
-        if self.bvals is None:
-            return np.empty(0)
-        return Acquisition(self.bvals).by_shell(self.bvals)
+        return distinct_bvals(self.bvals)
 
     @property
     def is_directed(self) -> bool:
