@@ -15,6 +15,7 @@ _AMPLITUDES = (0.0, 0.01, 0.03, 0.1, 0.3, 1.0)  # of the longest wave, in log si
 _ACROSS_SLICES = (1.0, 0.1)  # a slab may be thin, or as thick as it is wide
 _DOME = 0.5  # the prior SD of a rise towards the body's centre, in log sigma
 _OUTLIER_ABOVE, _OUTLIER_BELOW = 3.0, 6.0  # errors; signal and motion only add
+_MISSED = 0.08  # of a map's variation, which readings of whole boxes smooth away
 _UNIFORM_WITHIN = 0.03
 _NEGLIGIBLE = 1e-3  # the readings' information on a wave, over the prior's
 _ROUNDS = 5
@@ -182,7 +183,8 @@ def fit_field(
     # The error is that of the roughest map that is about as likely as the best.
     roughest = max(key for key in fits if fits[key][0] > evidence - 1)
     doubt = _doubt(normal, priors[roughest], features[in_body])
-    error = float(np.sqrt(np.mean(doubt**2)))
+    missed = _MISSED * np.std(features[in_body] @ weights[:-1])
+    error = float(np.sqrt(np.mean(doubt**2) + missed**2))
     fitted = (features @ weights[:-1])[(kind != _LIMIT) & (trust >= trust.max() / 10)]
     if np.ptp(np.quantile(fitted, [0.02, 0.98])) < _UNIFORM_WITHIN:
         return Field(float(np.exp(centre + fitted.mean())), offset, error)

@@ -208,7 +208,7 @@ def _estimate(
     if isinstance(seen, Floor):
         # A small void may hide the correlation, which would make std too small.
         doubt = SIGNIFICANT / np.sqrt(seen.mask.sum())
-        correlation = correlation + np.eye(1, LAGS) * doubt
+        correlation = np.minimum(correlation + np.eye(1, LAGS) * doubt, 1)
     return NoiseEstimate(
         np.reshape(sigma, slices.shape) if np.ndim(sigma) else float(sigma),
         profile.n_coils or 1.0,
