@@ -10,6 +10,7 @@ from dipy_nlc.backend.threads import in_threads
 from dipy_nlc.likelihood.moments import coils_at_sharpness
 from dipy_nlc.noise.profile import LEAST_STEP, SIGNIFICANT, Profile, significant
 from dipy_nlc.noise.region import (
+    LEAST_SAMPLES,
     Floor,
     Moments,
     local_mean,
@@ -167,7 +168,8 @@ def _contrast(slices: Slices, void: Voids) -> float:
         return 0.0
     near = is_tissue & ndimage.maximum_filter(void.mask, (slices.side, slices.side, 1))
     last = slices.mean(slices.last, void.profile.floor_ratio)
-    if near.any() and np.median(local_mean(last, near, 3)[0][near]) < 0.9 * level:
+    beside = local_mean(last, near, 3)[0][near]
+    if len(beside) >= LEAST_SAMPLES and np.median(beside) < 0.9 * level:
         return 0.0
     bright = low[low > BRIGHTER * level]
     return float(np.average(bright, weights=bright) / level) if bright.size else 0.0

@@ -151,7 +151,9 @@ def test_an_adc_is_said_to_depend_on_its_b_values(bvals, possible, impossible):
 @pytest.mark.filterwarnings("ignore:The given sigma")
 def test_kurtosis_is_not_blamed_on_a_scan_that_ends_at_500():
     b = np.array([0, 25, 50, 100, 200, 300, 400, 500.0])
-    signal = (0.2 * np.exp(-b * 0.05) + 0.8 * np.exp(-b * 1e-3)) * (1 + 0.3 * (b > 450))
+    signal = (0.2 * np.exp(-b * 0.05) + 0.8 * np.exp(-b * 1e-3)) * (
+        1 + 0.3 * (b == 400)
+    )
     model = NLCIVIMModel(trace_gradient_table(b), 0.01, 1, fit_method="mle")
     with pytest.warns(MisfitWarning):
         verdict = model.fit(add_noise(np.tile(signal, (900, 1)), 0.01)).verdict
