@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from dipy_nlc.likelihood.distribution import NoncentralChi
     from dipy_nlc.likelihood.losses import NLCLoss, RicianLoss
     from dipy_nlc.models.description import Parameter, SignalModel
+    from dipy_nlc.motion.correction import correct_motion
+    from dipy_nlc.motion.result import Motion, MotionWarning
     from dipy_nlc.noise.correction import correct_noise_floor
     from dipy_nlc.noise.estimate import HiddenFloorWarning, estimate_noise
     from dipy_nlc.noise.result import NoiseEstimate
@@ -34,6 +36,8 @@ __all__ = [
     "DeviceWarning",
     "HiddenFloorWarning",
     "MisfitWarning",
+    "Motion",
+    "MotionWarning",
     "NLCADCModel",
     "NLCIVIMModel",
     "NLCKurtosisModel",
@@ -48,6 +52,7 @@ __all__ = [
     "RicianLoss",
     "SignalModel",
     "Status",
+    "correct_motion",
     "correct_noise_floor",
     "estimate_noise",
     "plot_fit",
@@ -61,6 +66,8 @@ _MODULE_OF = {
     "DeviceWarning": "backend.devices",
     "HiddenFloorWarning": "noise.estimate",
     "MisfitWarning": "pipeline.verdict",
+    "Motion": "motion.result",
+    "MotionWarning": "motion.result",
     "NLCADCModel": "reconst.adc",
     "NLCIVIMModel": "reconst.ivim",
     "NLCKurtosisModel": "reconst.nongaussian",
@@ -75,6 +82,7 @@ _MODULE_OF = {
     "RicianLoss": "likelihood.losses",
     "SignalModel": "models.description",
     "Status": "pipeline.status",
+    "correct_motion": "motion.correction",
     "correct_noise_floor": "noise.correction",
     "estimate_noise": "noise.estimate",
     "plot_fit": "report.maps",

@@ -26,7 +26,7 @@ def _regress(
     measured = voxels.signals.clamp_min(_LEAST_SIGNAL)
     mean, lift = measured, torch.zeros_like(measured)
     for _ in range(1 if voxels.bessel is None else _FLOOR_STEPS):
-        weights = used * mean**power
+        weights = used * voxels.weights * mean**power
         weights = weights / weights.sum(0)
         logs, centre = measured.log() - lift, (weights * b).sum(0)
         slopes = weights * (centre - b)

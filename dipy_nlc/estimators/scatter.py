@@ -60,6 +60,7 @@ class _Residuals:
     def at(cls, equation: SignalEquation, voxels: Voxels, free: Tensor) -> "_Residuals":
         mean, noise = voxels.moments(equation.signal(equation.constrain(free)))
         values = (voxels.signals - mean).where(voxels.weights > 0, 0)
+        noise = noise / voxels.weights.clamp_min(1e-3)
         return cls(values, mean, noise, len(mean) - len(free))
 
     def without(self, shared: Tensor) -> "_Residuals":
@@ -150,7 +151,7 @@ class Scatter:
             level = ((weights * power).sum(0) / (own * power).sum(0)).clamp_max(1)
             weights, sound = own, torch.maximum(sound, explained)
         scattered = weights.amin(0) < 0.5
-        sound = sound * voxels.weights  # a clipped sample has none to begin with
+        sound = sound * (voxels.weights > 0)  # a clipped sample has none to begin with
         return weights * sound * level, scattered, sound.amin(0) < 0.5
 
     def weigh(
@@ -179,6 +180,7 @@ class Scatter:
             weights, scattered, has_outlier = in_batches(
                 judge, suspects, refit.mean, shared, values=values
             )
+            weights = weights * suspects.weights
             weighted = replace(suspects, weights=weights)
             refit, unconverged = optimise(equation, weighted, refit.mean, goal)
         return Weighed(

@@ -1,18 +1,20 @@
 """Which volumes of a scan are used, and at which b-values and directions."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dipy_nlc.io.files import Files
 from dipy_nlc.io.gradients import read_bvals, read_bvecs
-from dipy_nlc.io.images import count_volumes
+from dipy_nlc.io.images import count_volumes, save_image
 from dipy_nlc.io.parts import LOW_B
 from dipy_nlc.io.paths import naming
 from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.gradients import check_bvals, trace_gradient_table
+from dipy_nlc.scan.scan import Scan
 
 _EQUAL_WITHIN = 1.03  # more than rounding to two decimals leaves
 
@@ -96,3 +98,11 @@ def _check_vectors(acquisition: Acquisition, vector_length: str | None) -> None:
             "stand; if the length scales them, give --vector_length scale.",
             stacklevel=2,
         )
+
+
+def save_series(paths: Mapping[str, Path], scan: Scan) -> None:
+    """Write a scan as "out_corrected", with "out_bval" and any "out_bvec"."""
+    save_image(paths["out_corrected"], scan.data, scan)
+    np.savetxt(paths["out_bval"], scan.acquisition.bvals[None], fmt="%.10g")
+    if scan.acquisition.bvecs is not None:
+        np.savetxt(paths["out_bvec"], scan.acquisition.bvecs.T, fmt="%.10g")

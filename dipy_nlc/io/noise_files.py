@@ -42,6 +42,7 @@ def describe_noise(noise: "NoiseEstimate", mask: NDArray[np.bool_]) -> dict[str,
         "source": noise.source,
         "sigma_is_map": bool(np.ndim(noise.base_sigma)),
         "n_coils_is_map": bool(np.ndim(noise.base_n_coils)),
+        "n_coils_given": noise.n_coils_given,
         "has_floor": bool(noise.has_floor),
         "variance_ratio": noise.variance_ratio,
         "floor_ratio": noise.floor_ratio,
@@ -119,6 +120,7 @@ def load_noise(
             floor_found=bool(record.get("floor_found", True)),
             floor_error=float(record.get("floor_error", 0)),
             zero_level=float(record.get("zero_level", 0)),
+            n_coils_given=bool(record.get("n_coils_given")),
             **{name: mask for name, mask in masks.items() if mask.any()},
         )
         return estimate, [str(text) for text in record["warnings"]]

@@ -102,6 +102,7 @@ def with_given(
         return replace(found, base_sigma=sigma, base_n_coils=n_coils, source="user")
     if n_coils is None:
         return found
+    found = replace(found, n_coils_given=True)
     if not measured:
         return replace(found, base_n_coils=n_coils, has_floor=True)
     typical = float(np.median(n_coils))

@@ -52,6 +52,8 @@ class NoiseEstimate:
         What a sample stands for that rounding or a threshold set to 0, in image units.
     floor_error : float
         The floor's standard error, as a share of it. It is 0 for given values.
+    n_coils_given : bool
+        Whether the user gave the coil count, and left sigma to be estimated.
     """
 
     base_sigma: float | Floats
@@ -67,6 +69,7 @@ class NoiseEstimate:
     floor_found: bool = True
     zero_level: float = field(default=0.0, repr=False)
     floor_error: float = 0.0
+    n_coils_given: bool = field(default=False, repr=False)
 
     def factors(self) -> Floats | None:
         """Return each volume's factors on sigma and the coil count, as (2, volumes)."""

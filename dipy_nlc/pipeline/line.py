@@ -1,4 +1,4 @@
-"""One fit, in one line: check, noise, learn, estimate, judge.
+"""One fit, in one line: check, noise, motion, learn, estimate, judge.
 
 Each step is a function of what came before. The commands read before it, and write
 after it.
@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from dipy_nlc.backend.devices import CPU
 from dipy_nlc.backend.plan import run_planned
 from dipy_nlc.estimators.training import TrainingSample
+from dipy_nlc.motion.result import Motion
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.pipeline.estimating import estimate_voxels
 from dipy_nlc.pipeline.learning import (
@@ -23,7 +24,7 @@ from dipy_nlc.pipeline.learning import (
     take_sample,
     training_sample,
 )
-from dipy_nlc.pipeline.opening import check_scan, settle_noise
+from dipy_nlc.pipeline.opening import check_scan, settle_motion, settle_noise
 from dipy_nlc.pipeline.problem import Problem
 from dipy_nlc.pipeline.reader import VoxelReader
 from dipy_nlc.pipeline.regions import estimate_regions
@@ -60,10 +61,11 @@ def fit_regions(
     data: ArrayLike,
     labels: NDArray[np.int64],
     noise: NoiseEstimate | None,
+    motion: Motion | None,
 ) -> Result:
     """Fit each region as a whole, by maximum likelihood."""
     problem = replace(problem, method="mle", solver=None)
-    problem, reader = _open(problem, data, labels, noise)
+    problem, reader = _open(problem, data, labels, noise, motion)
 
     def fit(device: torch.device) -> Result:
         estimator = suit_estimator(problem, reader, device)
@@ -96,11 +98,13 @@ def _open(
     data: ArrayLike,
     mask: ArrayLike | None,
     noise: NoiseEstimate | None,
+    motion: Motion | None = None,
 ) -> tuple[Problem, VoxelReader]:
-    """Check a scan and settle its noise. Return the problem that this leaves."""
+    """Check a scan, and settle its noise and motion. Return the problem left."""
     series, inside = check_scan(problem, data, mask)
     noise = settle_noise(problem, series, noise)
-    reader = VoxelReader(np.atleast_2d(series), inside, noise, problem)
+    motion, noise = settle_motion(problem, series, noise, motion)
+    reader = VoxelReader(np.atleast_2d(series), inside, noise, problem, motion)
     if problem.method == "variational" and not reader.noise_known:
         # With no sigma, nothing says how much weight a prior should have.
         problem = replace(problem, method="mle")

@@ -1,4 +1,4 @@
-"""The first steps of a fit: checking a scan, and settling its noise."""
+"""The first steps of a fit: checking a scan, and settling its noise and motion."""
 
 import warnings
 from dataclasses import replace
@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dipy_nlc.motion.correction import find_motion
+from dipy_nlc.motion.result import Motion
 from dipy_nlc.noise.estimate import HiddenFloorWarning, estimate_noise
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.pipeline.problem import Problem
@@ -42,3 +44,17 @@ def settle_noise(
         if series.shape[-1] <= len(equation.centre):
             noise = replace(noise, base_sigma=np.nan, source="none")
     return noise.for_data(series.shape)
+
+
+def settle_motion(
+    problem: Problem, series: NDArray[Any], noise: NoiseEstimate, motion: Motion | None
+) -> tuple[Motion | None, NoiseEstimate]:
+    """Return the given motion or any that is sought, and the noise that it leaves."""
+    options = problem.options
+    if motion:
+        return motion.for_data(series.shape), noise
+    is_conventional = problem.solver is not None and options.loss == "mse"
+    if is_conventional or not options.motion:
+        return None, noise
+    reference = options.motion_reference
+    return find_motion(series, problem.gtab, noise, reference, options.device)

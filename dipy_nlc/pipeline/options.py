@@ -28,6 +28,8 @@ class FitOptions:
     b_split: float | None = None
     neighbours: bool = True
     robust: bool = True
+    motion: bool = True
+    motion_reference: int | None = None
     refine: bool = True
     seed: int = 0
     device: str = "auto"

@@ -14,6 +14,7 @@ from dipy_nlc.backend.plan import plan_for
 from dipy_nlc.backend.threads import filled
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.likelihood.moments import MOST_COILS, averaging_shortfall
+from dipy_nlc.motion.result import Motion
 from dipy_nlc.noise.body import Brightness
 from dipy_nlc.noise.correlation import acquired_pixel
 from dipy_nlc.noise.result import NoiseEstimate
@@ -28,10 +29,7 @@ _SIGMA_RANGE = (1e-5, 1e2)
 _LARGEST_SIGNAL = 1e3
 _NOMINAL_SIGMA = 1e-3
 _TYPICAL_VOXELS = 10_000
-# A region spans three slices where it can,
-# so that a dropout in one of them is not shared.
-_REGION_IN_VOLUME = list(product((-3, 0, 3), (-3, 0, 3), (-1, 0, 1)))
-_REGION_IN_SLICE = list(product(range(-4, 5, 2), range(-4, 5, 2), (0,)))
+_REGION = [x for x in product(range(-4, 5, 2), range(-4, 5, 2), (0,)) if any(x)]
 _FEWEST_IN_REGION = 6
 
 
@@ -64,6 +62,8 @@ class VoxelReader:
         The voxels to fit.
     noise : NoiseEstimate
     problem : Problem
+    motion : Motion, optional
+        Its series takes the place of ``data``, and brings a weight for each sample.
 
     Attributes
     ----------
@@ -85,8 +85,12 @@ class VoxelReader:
         mask: Mask,
         noise: NoiseEstimate,
         problem: Problem,
+        motion: Motion | None = None,
     ) -> None:
         bvals, groups, loss = problem.gtab.bvals, problem.groups, problem.options.loss
+        self.motion, self._weights = motion, None
+        if motion and motion.corrected is not None:
+            data, self._weights = motion.corrected, motion.weights
         self.data, self.mask, self.noise, self.volumes = data, mask, noise, len(bvals)
         self.is_image = mask.ndim in (2, 3) and np.sum(np.array(mask.shape) > 1) > 1
         brightness = Brightness(data, bvals, noise)
@@ -171,6 +175,9 @@ class VoxelReader:
         signals = values.div_(unit).clamp_(-_LARGEST_SIGNAL, _LARGEST_SIGNAL)
         units = unit.cpu().numpy().astype(float) * self._scale
         voxels = self._voxels(signals, index, unit)
+        if self._weights is not None:
+            weights = _floats(self._weights[index][:, self.order].T, device)
+            voxels = replace(voxels, weights=weights)
         if clipped is not None:
             voxels = replace(voxels, weights=voxels.weights.masked_fill(clipped, 0))
         return Batch(voxels, index, units)
@@ -238,15 +245,8 @@ class VoxelReader:
     def _region(self, index: Index) -> Index:
         """Return the indices, as (voxels, places), of the region around each voxel."""
         shape = self.mask.shape
-        is_volume = len(shape) == 3 and shape[2] > 2
-        offsets = np.array(
-            [
-                x
-                for x in (_REGION_IN_VOLUME if is_volume else _REGION_IN_SLICE)
-                if any(x)
-            ]
-        )
-        # Mirrored at the edges, a region keeps its size and its three slices.
+        offsets = np.array(_REGION)
+        # Mirrored at the edges, a region keeps its size.
         places = [
             axis[:, None] + step for axis, step in zip(index, offsets.T, strict=False)
         ]

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_nlc.models.description import SignalModel
+from dipy_nlc.motion.result import Motion
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.pipeline.learning import Learned
 from dipy_nlc.pipeline.maps import Maps
@@ -83,6 +84,7 @@ class Result:
     noise: NoiseEstimate
     history: NDArray[np.float32]
     settings: FitSettings
+    motion: Motion | None
     verdict: Verdict | None = None
     labels: NDArray[np.int64] | None = None
 
@@ -110,4 +112,4 @@ def as_result(
         free_parameters=len(estimator.equation.centre) - bool(ruled_out),
         ruled_out=ruled_out,
     )
-    return Result(maps, noise, learned.history, settings)
+    return Result(maps, noise, learned.history, settings, reader.motion)

@@ -20,6 +20,7 @@ _TAKEN = {
         "model",
         "model_params",
         "noise",
+        "motion",
         "history",
         "settings",
         "labels",

@@ -33,6 +33,8 @@ class NLCFit(ReconstFit):
         The maps of ``names``, in that order.
     noise : NoiseEstimate
         The scan's noise. The "rician" and "mse" losses use only its sigma.
+    motion : Motion or None
+        What was found and undone in the whole scan. None if it was not sought.
     history : ndarray, shape (steps,)
         The network's training loss; empty without a network.
     settings : FitSettings
@@ -48,7 +50,7 @@ class NLCFit(ReconstFit):
         self.model, self._result, self._maps = model, result, result.maps
         self.noise, self.history = result.noise, result.history
         self.settings, self.verdict = result.settings, result.verdict
-        self.labels = result.labels
+        self.labels, self.motion = result.labels, result.motion
         self.model_params = result.maps.params[..., : len(self.names)]
 
     def __getitem__(self, index: Any) -> Self:

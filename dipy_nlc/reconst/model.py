@@ -23,6 +23,8 @@ from dipy_nlc.models.bounds import check_fixed, complete_bounds
 from dipy_nlc.models.description import SignalModel
 from dipy_nlc.models.equation import SignalEquation
 from dipy_nlc.models.scalar import ScalarEquation
+from dipy_nlc.motion.correction import check_reference
+from dipy_nlc.motion.result import TOO_LARGE, Motion, MotionWarning
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.pipeline import line
 from dipy_nlc.pipeline.learning import TRAINING_VOXELS
@@ -87,6 +89,11 @@ class NLCModel(ReconstModel, Generic[Fit]):
     robust : bool, optional
         Whether to down-weight samples that scatter more than noise does. "mse"
         never does.
+    motion : bool, optional
+        Whether to undo the displacements, losses of signal and drift that an image
+        shows. "segmented" and "loglinear" with "mse" never do.
+    motion_reference : int, optional
+        The volume whose position the maps take; by default, the mean position.
     refine : bool, optional
         False returns the network's raw output, without the steps that finish it.
     compiled : bool, optional
@@ -116,6 +123,8 @@ class NLCModel(ReconstModel, Generic[Fit]):
         seed: int = 0,
         neighbours: bool = True,
         robust: bool = True,
+        motion: bool = True,
+        motion_reference: int | None = None,
         refine: bool = True,
         compiled: bool | None = None,
         progress: bool = True,
@@ -135,6 +144,8 @@ class NLCModel(ReconstModel, Generic[Fit]):
             fixed=fixed,
             neighbours=neighbours,
             robust=robust,
+            motion=motion,
+            motion_reference=motion_reference,
             refine=refine,
             seed=seed,
             device=str(device),
@@ -145,6 +156,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
         self.fit_method = "variational" if fit_method is None else fit_method
         check_choice("fit_method", self.fit_method, self.fit_methods)
         check_bvals(gtab)
+        check_reference(motion_reference, len(gtab.bvals))
         self.fixed = dict(fixed or {})
         self.options = replace(
             options, seed=int(seed), bounds=dict(bounds or {}), fixed=self.fixed
@@ -210,6 +222,8 @@ class NLCModel(ReconstModel, Generic[Fit]):
         is_fitted = np.isfinite(maps.residual[maps.mask]).any()
         if result.settings.loss == "mse" != self.options.loss and is_fitted:
             warnings.warn(_UNKNOWN_SIGMA, stacklevel=3)
+        if result.motion and result.motion.too_large:
+            warnings.warn(TOO_LARGE, MotionWarning, stacklevel=3)
         if result.verdict and result.verdict.message:
             warnings.warn(result.verdict.message, MisfitWarning, stacklevel=3)
         return cast(Fit, self.fit_type(self, result))
@@ -375,7 +389,12 @@ class NLCModel(ReconstModel, Generic[Fit]):
         return fit[0] if np.ndim(data) == 1 else fit
 
     def fit_regions(
-        self, data: ArrayLike, labels: ArrayLike, *, noise: NoiseEstimate | None = None
+        self,
+        data: ArrayLike,
+        labels: ArrayLike,
+        *,
+        noise: NoiseEstimate | None = None,
+        motion: Motion | None = None,
     ) -> Fit:
         """Fit one set of parameters to each region, with no prior.
 
@@ -390,6 +409,8 @@ class NLCModel(ReconstModel, Generic[Fit]):
             Each voxel's region; 0 is none.
         noise : NoiseEstimate, optional
             As for ``fit``.
+        motion : Motion, optional
+            That of an earlier fit of this very scan, which saves finding it again.
 
         Returns
         -------
@@ -398,5 +419,7 @@ class NLCModel(ReconstModel, Generic[Fit]):
             voxels' mean, and the log-likelihood their sum.
         """
         regions = np.atleast_1d(as_labels(labels, np.shape(data)[:-1]))
-        result = line.fit_regions(self._problem(), np.atleast_2d(data), regions, noise)
+        result = line.fit_regions(
+            self._problem(), np.atleast_2d(data), regions, noise, motion
+        )
         return self._as_fit(result)

@@ -1,6 +1,6 @@
 """The sample of a fit's voxels that its report shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from dipy_nlc.pipeline.residuals import fitted_sample, measured_and_expected
 from dipy_nlc.pipeline.status import Status
+from dipy_nlc.scan.scan import Scan
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,12 @@ class VoxelSample:
     def s0(self) -> NDArray[np.float32]:
         """The noise-free signal at b = 0, shape (voxels,)."""
         return getattr(self.fit, self.fit.names[0])
+
+
+def as_fitted(fit: Any, scan: Scan) -> Scan:
+    """Return a scan with the series that its fit read, after any motion was undone."""
+    corrected = fit.motion and fit.motion.corrected
+    return scan if corrected is None else replace(scan, data=corrected)
 
 
 def sample_voxels(

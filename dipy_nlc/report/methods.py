@@ -1,6 +1,6 @@
 """A methods paragraph for a paper, with its references."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -69,6 +69,8 @@ def describe_methods(
         f"{max(bvals):g} s/mm² {method.format_map(citations)}, using "
         f"{_LOSSES[settings['loss']].format_map(citations)}."
     ]
+    if record["motion"]:
+        sentences.extend(_describe_motion(record["motion"]))
     if "network" in record["inputs"] and settings["fit_method"] != "mle":
         sentences.append("The network had been trained beforehand, at these b-values.")
     if settings["neighbours"]:
@@ -96,6 +98,26 @@ def describe_methods(
     )
     references = _REFERENCES | {"model": model.citation}
     return " ".join(sentences), [references[key] for key in citations]
+
+
+def _describe_motion(motion: Mapping[str, Any]) -> Iterator[str]:
+    applied, reference = motion["applied"], motion["reference"]
+    if not applied:
+        yield "The scan showed no motion, loss of signal or drift to correct."
+    if "in-plane" in applied:
+        way = "within and across" if "through-plane" in applied else "within"
+        place = "the mean position" if reference is None else f"volume {reference}"
+        yield (
+            f"Each slice of each volume was first aligned to {place}, non-rigidly and "
+            f"{way} the slices (rms displacement {motion['rms_distance']:.2g} voxels)."
+        )
+    if "losses" in applied:
+        yield (
+            f"Signal that {motion['share_of_slices_with_losses']:.0%} of the slices "
+            "had lost, as to pulsation, was restored, and those samples weighed less."
+        )
+    if "drift" in applied:
+        yield f"A signal drift of {motion['drift']:+.1%} was removed."
 
 
 def _describe_limits(parameter: Parameter, settings: Mapping[str, Any]) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dipy_nlc.pipeline.status import Status
-from dipy_nlc.reconst.sample import VoxelSample, sample_voxels
+from dipy_nlc.reconst.sample import VoxelSample, as_fitted, sample_voxels
 from dipy_nlc.report.curves import (
     plot_decay,
     plot_region_decays,
@@ -20,6 +20,7 @@ from dipy_nlc.report.curves import (
 from dipy_nlc.report.html import as_png, write_page
 from dipy_nlc.report.maps import Panel, display_unit, draw_panels, fit_panels
 from dipy_nlc.report.methods import describe_methods
+from dipy_nlc.report.motion import plot_correction, plot_motion
 from dipy_nlc.report.noise import plot_noise
 from dipy_nlc.report.quality import own_concerns
 from dipy_nlc.report.regions import Outlines, slices_through
@@ -73,14 +74,17 @@ def write_report(
 
     picture.write_bytes(as_png(draw(panels, middle)))
     residual = Panel("Residual", fit.residual, "image units", "magma")
-    samples = _sample_regions(fit, scan, regions)
+    corrected, has_moved = as_fitted(fit, scan), fit.motion and fit.motion.applied
+    samples = _sample_regions(fit, corrected, regions)
     figures = {
         "maps": draw(panels, slices) if slices != middle else None,
-        "whole": outlines and outlines.plot_whole(scan, slices),
+        "whole": outlines and outlines.plot_whole(corrected, slices),
         "regions": plot_region_decays(samples) if samples else None,
         "std": draw(fit_panels(fit, std=True), middle),
         "residual": draw_panels([residual], fit.mask, middle, affine),
-        "noise": plot_noise(fit, scan.data, affine),
+        "noise": plot_noise(fit, corrected.data, affine),
+        "motion": has_moved and plot_motion(fit.motion, scan),
+        "correction": has_moved and plot_correction(fit.motion, scan, fit.mask),
         "decay": plot_decay(sample),
         "residuals": plot_residuals(sample),
         "training": plot_training(fit.history) if len(fit.history) else None,

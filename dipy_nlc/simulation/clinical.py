@@ -1,12 +1,14 @@
 """A patient, scanned and reconstructed as clinical scanners do."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy import ndimage
 
+from dipy_nlc.simulation import motion
 from dipy_nlc.simulation.anatomy import ORGANS, textured_abdomen
 from dipy_nlc.simulation.body import BODY_BVALS, ivim_signal
 from dipy_nlc.simulation.phantom import Phantom, plane_coordinates, require_positive
@@ -33,6 +35,12 @@ def patient(
     directions: str | None = None,
     anisotropy: float = 0,
     breathing: float = 0,
+    breathing_across: float = 0,
+    restless: float = 0,
+    eddy_currents: float = 0,
+    pulsation: float = 0,
+    dropouts: float = 0,
+    drift: float = 0,
     air: bool = True,
     grey_level: float = 0,
 ) -> Phantom:
@@ -68,8 +76,17 @@ def patient(
         Whether each b above 0 has x, y and z volumes, or their geometric mean.
     anisotropy : float
         Along those, D is 1 - a times its mean in the slice, and 1 + 2a across it.
-    breathing : float
-        The largest displacement of a volume, in voxels.
+    breathing, breathing_across : float
+        The largest displacement of a slice's organs, within it in voxels, and across
+        it in slices. The truth lies at the mean position.
+    restless : float
+        The root mean square of the whole body's shift along x and y, in voxels.
+    eddy_currents : float
+        The distortion at the edge at the highest b, in voxels. It needs ``directions``.
+    pulsation, dropouts : float
+        The share of weighted slices that lose signal near the heart, or everywhere.
+    drift : float
+        The signal's change from the first volume to the last, as a share of it.
     air : bool
         False zeroes all outside the body.
     grey_level : float
@@ -86,6 +103,8 @@ def patient(
     require_positive(zero_fill=zero_fill)
     if directions not in (None, "kept", "trace"):
         raise ValueError(f'directions must be "kept" or "trace", not {directions!r}.')
+    if eddy_currents and not directions:
+        raise ValueError("eddy_currents needs directions.")
     rng, bvals = np.random.default_rng(seed), np.array(bvals, float)
     labels, outline, truth = textured_abdomen(shape, rng, bones=bones, fat=fat)
     x, y = plane_coordinates(shape)
@@ -103,34 +122,41 @@ def patient(
         ]
         return np.mean(images, axis=0)
 
-    def shell(b: float, scale: float = 1) -> list[NDArray[Any]]:
-        images = []
-        for stretch in (-1, -1, 2) if directions and b > 0 else (0,):
-            D = truth["D"] * (1 + stretch * anisotropy * (labels != _FLUID))
-            signal = scale * ivim_signal(np.array([b]), **truth | {"D": D})[..., 0]
-            if breathing:
-                signal = _breathe(signal, breathing * np.sin(rng.uniform(0, 2 * np.pi)))
-            images.append(volume(signal, b))
+    def acquired(signals: NDArray[Any], b: float) -> list[NDArray[Any]]:
+        images = [volume(signal, b) for signal in np.moveaxis(signals, -1, 0)]
         return [np.exp(np.log(images).mean(0))] if directions == "trace" else images
 
-    shells, bvecs = [shell(b) for b in bvals], None
-    data = np.stack([image for images in shells for image in images], axis=-1)
-    truth["floor"] = sigma * np.mean(shell(bvals.max(), 0)[0] / sigma)
-    if directions == "kept":
-        bvecs = np.vstack([np.eye(3) if b > 0 else np.zeros(3) for b in bvals])
-        bvals = bvals.repeat([len(images) for images in shells])
+    axes = [np.eye(3) if directions and b > 0 else np.zeros((1, 3)) for b in bvals]
+    counts, bvecs = [len(own) for own in axes], np.vstack(axes)
+    every_b = bvals.repeat(counts)
+    is_solid = labels != _FLUID
+    decays = (
+        ivim_signal(
+            b, **truth | {"D": truth["D"] * (1 + stretch * anisotropy * is_solid)}
+        )
+        for b, stretch in zip(every_b[:, None], bvecs @ (-1, -1, 2), strict=True)
+    )
+    signal = np.concatenate(list(decays), axis=-1)
+    # With a generator of its own, a scan's still twin has the same noise.
+    own, size = np.random.default_rng([seed, 1]), signal.shape
+    if breathing or breathing_across or restless or eddy_currents:
+        gradients = eddy_currents * bvecs * np.sqrt(every_b / bvals.max())[:, None]
+        displacement = motion.breaths(size, breathing, breathing_across, own)
+        displacement += motion.wandering(size, restless, own)
+        displacement += motion.eddy_distortion(size, gradients)
+        signal = motion.displaced(signal, displacement)
+    if pulsation or dropouts or drift:
+        signal *= motion.gains(size, every_b, pulsation, dropouts, drift, own)
+
+    shells = np.split(signal, np.cumsum(counts)[:-1], axis=-1)
+    data = np.stack(list(chain(*map(acquired, shells, bvals))), axis=-1)
+    dark = acquired(0 * shells[bvals.argmax()], bvals.max())[0]
+    truth["floor"] = sigma * np.mean(dark / sigma)
     data *= (outline | air)[..., None]
     if grey_level:
         data = np.round(data / grey_level) * grey_level
-    return Phantom(data.astype(np.float32), bvals, sigma, n_coils, truth, labels, bvecs)
-
-
-def _breathe(signal: NDArray[Any], depth: float) -> NDArray[Any]:
-    """Shift the middle of the body along y, and stretch it along x."""
-    x, y = plane_coordinates(signal.shape)
-    shift = depth * np.exp(-2 * x**2 - 2.8 * y**2)
-    places = np.indices(signal.shape) + np.stack([0.4 * x * shift, shift, 0 * shift])
-    return ndimage.map_coordinates(signal, places, order=1, mode="nearest")
+    scan = Phantom(data.astype(np.float32), bvals, sigma, n_coils, truth, labels)
+    return replace(scan, bvals=every_b, bvecs=bvecs) if directions == "kept" else scan
 
 
 def _magnitude(

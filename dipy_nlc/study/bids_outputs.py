@@ -12,7 +12,12 @@ from dipy_nlc.io.sidecars import read_json, write_json
 
 _METADATA = "_metadata"
 _PARAMETERS = {"S0_predicted": "s0", "perfusion_fraction": "f", "eval": "evals"}
-_OTHER_NAMES = {"out_mask": "desc-fit_mask.nii.gz"}
+_OTHER_NAMES = {
+    "out_mask": "desc-fit_mask.nii.gz",
+    "out_corrected": "desc-motion_dwi.nii.gz",
+    "out_bval": "desc-motion_dwi.bval",
+    "out_bvec": "desc-motion_dwi.bvec",
+}
 _UNITS = {
     "mm²/s": "mm^2/s",
     "image units": "arbitrary",
@@ -30,7 +35,7 @@ _IGNORED = (
     *("*.html", "*.png", "*.csv", "*.safetensors", "*.pam5"),
     *("*_nlc.json", "study.json", "layout_config.json"),
     # The validator knows neither the draft's suffix nor its entity "model".
-    *("*_dwimap.*", "*_desc-fit_mask.nii.gz"),
+    *("*_dwimap.*", "*_desc-fit_mask.nii.gz", "*_desc-motion_dwi.*"),
 )
 
 

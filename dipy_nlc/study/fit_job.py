@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dipy_nlc import __version__
+from dipy_nlc.io.acquisition import save_series
 from dipy_nlc.io.files import Files
 from dipy_nlc.io.images import image_stem
 from dipy_nlc.io.noise_files import describe_noise
@@ -18,7 +19,8 @@ from dipy_nlc.io.privacy import is_code, is_generic, telling_name
 from dipy_nlc.io.sidecars import plain, read_sidecar, write_sidecar
 from dipy_nlc.io.vector_frame import find_vector_frame
 from dipy_nlc.models.scalar import ScalarEquation
-from dipy_nlc.reconst.sample import sample_voxels
+from dipy_nlc.reconst.sample import as_fitted, sample_voxels
+from dipy_nlc.report.motion import describe_motion
 from dipy_nlc.report.page import write_report
 from dipy_nlc.report.quality import measure_quality
 from dipy_nlc.report.regions import slices_through
@@ -73,8 +75,11 @@ def fit_subject(job: Job) -> list[str]:
             if "out_network" in job.outputs and not job.files.network:
                 model.train(scan.data, mask, noise=noise)
             fit = model.fit(scan.data, mask, noise=noise, voxel_size=scan.voxel_size)
-            sample = sample_voxels(fit, scan.data)
-            pooled = pool_regions(fit, scan, noise, regions)
+            corrected = as_fitted(fit, scan)
+            sample = sample_voxels(fit, corrected.data)
+            pooled = pool_regions(fit, scan, regions)
+        if fit.motion and fit.motion.applied:
+            logger.info("Corrected for motion: %s.", ", ".join(fit.motion.applied))
         frame = None
         if model.directional:
             frame = find_vector_frame(fit.evecs[..., 0], fit.fa, scan)
@@ -85,7 +90,8 @@ def fit_subject(job: Job) -> list[str]:
             "units": {**fit.units, "bvals": "s/mm²"},
             "labels": {x: p.label for x, p in model.signal_model.maps.items()},
             **describe_volumes(scan),
-            "noise": describe_noise(noise, mask),
+            "noise": describe_noise(fit.noise, mask),
+            "motion": describe_motion(fit.motion, scan),
             "settings": settings.describe() | _used_settings(fit),
             "requested": settings.describe(),
             "inputs": job.checksums,
@@ -106,6 +112,8 @@ def fit_subject(job: Job) -> list[str]:
         in_voxel_axes = fit.mirrored() if frame and frame.x_negated else fit
         write_maps(partial, in_voxel_axes, scan, settings)
         write_metadata(partial, fit, record)
+        if "out_corrected" in partial:
+            save_series(partial, corrected)
         if "out_network" in partial:
             model.save_network(partial["out_network"])
         if "out_table" in partial:

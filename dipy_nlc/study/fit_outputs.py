@@ -11,6 +11,7 @@ from dipy.reconst.dti import color_fa
 
 from dipy_nlc.io.images import image_stem, save_image
 from dipy_nlc.pipeline.options import check_choice
+from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.arrays import batches
 from dipy_nlc.scan.scan import Scan
 from dipy_nlc.study.messages import check_image_names
@@ -65,6 +66,14 @@ def map_names(
     if model.directional and not save_metrics:
         chosen["out_pam"] = "peaks.pam5"
     return chosen
+
+
+def corrected_names(acquisition: Acquisition) -> dict[str, str]:
+    """Return the names of the series without motion, and of its gradient files."""
+    endings = {"out_corrected": "nii.gz", "out_bval": "bval"}
+    if acquisition.bvecs is not None:
+        endings["out_bvec"] = "bvec"
+    return {key: f"motion_corrected.{ending}" for key, ending in endings.items()}
 
 
 def write_maps(

@@ -19,7 +19,7 @@ from dipy_nlc.io.sidecars import read_sidecar
 from dipy_nlc.io.subjects import Subject
 from dipy_nlc.pipeline.options import NETWORK_METHODS
 from dipy_nlc.study.fit_job import fit_subject, is_finished, subjects_model
-from dipy_nlc.study.fit_outputs import SIDECAR, map_names
+from dipy_nlc.study.fit_outputs import SIDECAR, corrected_names, map_names
 from dipy_nlc.study.identities import UNREAD, is_alias
 from dipy_nlc.study.loading import chosen_volumes
 from dipy_nlc.study.messages import logger
@@ -46,7 +46,7 @@ class Fits:
         The values of the ``--out_<map>`` options.
     table : str or None
         The name of the regions' table, if there are labels.
-    save_metrics, report, network, save_network, separate_networks
+    save_metrics, save_corrected, report, network, save_network, separate_networks
         From the options of ``dipy_fit_nlc``.
     naming : callable
         Turns the usual names of a subject's outputs, by key, into those to write.
@@ -58,6 +58,7 @@ class Fits:
     names: Mapping[str, str]
     table: str | None
     save_metrics: Sequence[str] | None
+    save_corrected: bool
     report: bool
     network: Path | None
     save_network: Path | None
@@ -148,6 +149,8 @@ class Fits:
             )
         names: Names = {}
         names |= map_names(model, self.save_metrics, self.names, settings.predict_b)
+        if self.save_corrected:
+            names |= corrected_names(acquisition)
         if self.report:
             names |= {"out_picture": "maps.png", "out_report": "report.html"}
         if self.table and not runner.is_study:

@@ -1,7 +1,10 @@
 """One subject's noise estimate, and its series without the floor."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from dipy_nlc.io.acquisition import save_series
 from dipy_nlc.io.images import save_image
 from dipy_nlc.io.noise_files import describe_noise, save_noise
 from dipy_nlc.io.outputs import whole_outputs
@@ -55,10 +58,7 @@ def remove_floor(job: Job) -> list[str]:
         "warnings": notes(),
     }
     with whole_outputs(job.outputs) as paths:
-        save_image(paths["out_corrected"], corrected, scan)
+        save_series(paths, replace(scan, data=corrected))
         save_image(paths["out_mask"], mask, scan, dtype=np.uint8)
-        np.savetxt(paths["out_bval"], scan.acquisition.bvals[None], fmt="%.10g")
-        if scan.acquisition.bvecs is not None:
-            np.savetxt(paths["out_bvec"], scan.acquisition.bvecs.T, fmt="%.10g")
         write_sidecar(paths["out_sidecar"], record)
     return notes()

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dipy_nlc.io.tables import write_table
-from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.pipeline.status import flag_names
 from dipy_nlc.scan.scan import Regions, Scan
 
@@ -19,9 +18,7 @@ COLUMNS = (
 )
 
 
-def pool_regions(
-    fit: Any, scan: Scan, noise: NoiseEstimate, regions: Regions
-) -> dict[str | int, Any]:
+def pool_regions(fit: Any, scan: Scan, regions: Regions) -> dict[str | int, Any]:
     """Return the own fit of each region that has one, from its voxels in the mask."""
     if fit.model.directional:
         return {}
@@ -37,7 +34,9 @@ def pool_regions(
     names = list(regions)
     pooled: dict[str | int, Any] = {}
     for layer in layers:
-        fits = fit.model.fit_regions(scan.data, layer, noise=noise)
+        fits = fit.model.fit_regions(
+            scan.data, layer, noise=fit.noise, motion=fit.motion
+        )
         pooled |= {names[label - 1]: fits[k] for k, label in enumerate(fits.labels)}
     return pooled
 

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import dipy_nlc
 from dipy_nlc.io.paths import existing_file
 from dipy_nlc.io.sidecars import plain
@@ -65,8 +67,11 @@ class Settings:
         else:
             check_choice("--model", name, [*MODELS, "file.py:name"])
             kind = getattr(dipy_nlc, MODELS[name])
-        gtab = as_gradient_table(acquisition)
-        return kind(gtab, **replace(self.fit_options, progress=progress).changed())
+        reference = _among_used(self.fit_options.motion_reference, acquisition)
+        options = replace(
+            self.fit_options, progress=progress, motion_reference=reference
+        )
+        return kind(as_gradient_table(acquisition), **options.changed())
 
     def with_options(self, **options: Any) -> "Settings":
         """Return the settings with these further options of the model."""
@@ -89,6 +94,19 @@ class Settings:
             record["model"] = f"{Path(file).name}:{name}"
             record["model_sha256"] = checksum(Path(file))
         return plain(record)
+
+
+def _among_used(reference: int | None, acquisition: Acquisition) -> int | None:
+    """Return the place among the used volumes of one that is counted in its file."""
+    if reference is None:
+        return None
+    numbers = np.asarray(acquisition.numbers).tolist()
+    if reference not in numbers:
+        raise ValueError(
+            f"--motion_reference {reference} is not among the volumes that are used, "
+            "which are counted from 0."
+        )
+    return int(numbers.index(reference))
 
 
 def checksum(path: Path) -> str:

@@ -39,6 +39,8 @@ class FitFlow(NLCWorkflow):
         fixed: Sequence[str] | None = None,
         skip_neighbours: bool = False,
         skip_robust: bool = False,
+        skip_motion: bool = False,
+        motion_reference: int | None = None,
         b_range: Sequence[float] | None = None,
         exclude_volumes: Sequence[int] | None = None,
         vector_length: str | None = None,
@@ -59,6 +61,7 @@ class FitFlow(NLCWorkflow):
         seed: int = 0,
         save_metrics: Sequence[str] | None = None,
         predict_b: Sequence[float] | None = None,
+        save_corrected: bool = False,
         nifti_tensor: bool = False,
         skip_report: bool = False,
         out_dir: PathLike = "",
@@ -132,6 +135,11 @@ class FitFlow(NLCWorkflow):
             Use the scan-wide prior alone, and nothing from a voxel's neighbours.
         skip_robust : bool, optional
             Give every sample its full weight, however much it scatters.
+        skip_motion : bool, optional
+            Leave in any displacements, losses of signal and drift.
+        motion_reference : int, optional
+            The volume, counted from 0, whose position the maps take, as when regions
+            were drawn on it. By default they take the mean position.
         b_range : variable float, optional
             The lowest and highest b-value to use, as in 50 800.
         exclude_volumes : variable int, optional
@@ -180,6 +188,8 @@ class FitFlow(NLCWorkflow):
             rd, mode, tensor, evec, eval, s0.
         predict_b : variable float, optional
             b-values at which to compute noise-free images, as in 1400 2000.
+        save_corrected : bool, optional
+            Also save the series without its motion, as motion_corrected.nii.gz.
         nifti_tensor : bool, optional
             Save the tensor in NIfTI's 5-D layout, not in FSL's.
         skip_report : bool, optional

@@ -26,6 +26,11 @@ def fit_settings(options: Mapping[str, Any]) -> Settings:
         raise ValueError("--kurtosis and --b_split are for --model ivim.")
     if b_split is not None and options["fit_method"] != "segmented":
         raise ValueError("--b_split is for --fit_method segmented.")
+    needs_motion = options["save_corrected"] or options["motion_reference"] is not None
+    if options["skip_motion"] and needs_motion:
+        raise ValueError(
+            "--skip_motion cannot go with --motion_reference or --save_corrected."
+        )
     fit_options = FitOptions(
         loss=options["loss"],
         fit_method=options["fit_method"],
@@ -35,6 +40,8 @@ def fit_settings(options: Mapping[str, Any]) -> Settings:
         b_split=b_split,
         neighbours=not options["skip_neighbours"],
         robust=not options["skip_robust"],
+        motion=not options["skip_motion"],
+        motion_reference=options["motion_reference"],
         device=options["device"],
         seed=options["seed"],
     )
@@ -58,6 +65,7 @@ def fit_plan(options: Mapping[str, Any]) -> dict[str, Any]:
         "names": names,
         "table": table if options["labels"] else None,
         "save_metrics": options["save_metrics"],
+        "save_corrected": options["save_corrected"],
         "report": not options["skip_report"],
         "network": existing_file(network) if network else None,
         "save_network": Path(copy).expanduser() if copy else None,

@@ -47,7 +47,8 @@ _ROUNDS = 2  # after one, the start's bias still shows in organ means
 _BATCH = 1024
 _DISPERSION_VOXELS = 10_000
 _VOXELS_FOR_ALL_STEPS = 15_000  # below this, steps scale with the root of the count
-_SHARING = 12  # how many neighbours share a voxel's motion
+
+_SHARING = 12  # how many neighbours share a voxel's scatter
 _PREDICTION_VALUES = 32
 
 

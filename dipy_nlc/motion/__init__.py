@@ -1,0 +1,1 @@
+"""Finding and undoing motion, lost signal and drift."""

@@ -1,0 +1,150 @@
+"""From a scan and its noise to the series without motion."""
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from dipy.core.gradients import GradientTable
+from numpy.typing import ArrayLike, NDArray
+
+from dipy_nlc.backend.plan import run_planned
+from dipy_nlc.motion.result import TOO_LARGE, Motion, MotionWarning
+from dipy_nlc.motion.series import Series, as_floats
+from dipy_nlc.motion.steps import correct_displacements, correct_gains
+from dipy_nlc.noise.estimate import HiddenFloorWarning, estimate_noise
+from dipy_nlc.noise.result import NoiseEstimate
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.arrays import as_series
+from dipy_nlc.scan.checks import check_series
+
+_SMALLEST_SLICE = 16  # voxels along each side
+_FEWEST_VOLUMES = 3  # of two, neither can say whether the other moved or decayed
+_IN_THE_BODY = ("voids", "plateaus", "tissue")
+
+
+def correct_motion(
+    data: ArrayLike,
+    gtab: GradientTable,
+    *,
+    reference: int | None = None,
+    noise: NoiseEstimate | None = None,
+    device: str = "auto",
+) -> NDArray[np.floating]:
+    """Return a series without the displacements, losses and drift that it shows.
+
+    It is for drawing regions, or for other tools. Fit the original with this package,
+    which then also weighs each sample by how well it was seen.
+
+    Parameters
+    ----------
+    data : array_like, shape (x, y, z, volumes)
+        Magnitude images, with their slices along z. One slice needs no z.
+    gtab : GradientTable
+        The volumes' diffusion weighting.
+    reference : int, optional
+        The volume whose position all take; by default, their mean position.
+    noise : NoiseEstimate, optional
+        From ``estimate_noise``, which is otherwise called.
+    device : str, optional
+        A PyTorch device, or "auto" for CUDA where there is one.
+
+    Returns
+    -------
+    ndarray of the data's shape
+        In image units. The values of a still scan are unchanged.
+    """
+    series = as_series(data, len(gtab.bvals))
+    check_reference(reference, len(gtab.bvals))
+    if series.ndim not in (3, 4):
+        raise ValueError(f"Motion shows only in images, not in shape {series.shape}.")
+    check_series(series, gtab)
+    if noise is None:
+        with warnings.catch_warnings(action="ignore", category=HiddenFloorWarning):
+            noise = estimate_noise(series, gtab)
+    noise = noise.for_data(series.shape)
+    motion, _ = find_motion(series, gtab, noise, reference, device)
+    if motion and motion.too_large:
+        warnings.warn(TOO_LARGE, MotionWarning, stacklevel=2)
+    if motion and motion.corrected is not None:
+        return motion.corrected
+    return as_floats(series)
+
+
+def check_reference(reference: Any, volumes: int) -> None:
+    """Raise ValueError unless this is None, or the index of a volume."""
+    is_whole = isinstance(reference, int | np.integer) and not isinstance(
+        reference, bool
+    )
+    if reference is not None and not (is_whole and -volumes <= reference < volumes):
+        raise ValueError(
+            f"The motion reference must be a volume from 0 to {volumes - 1}, not "
+            f"{reference!r}."
+        )
+
+
+def find_motion(
+    data: NDArray[Any],
+    gtab: GradientTable,
+    noise: NoiseEstimate,
+    reference: int | None,
+    device: str,
+) -> tuple[Motion | None, NoiseEstimate]:
+    """Find and undo a scan's motion, and return it with the noise as it then shows.
+
+    The motion is None if the data are no image that could show any.
+    """
+    is_image = data.ndim in (3, 4) and min(data.shape[:2]) >= _SMALLEST_SLICE
+    if not is_image or data.shape[-1] < _FEWEST_VOLUMES:
+        return None, noise
+    reference = None if reference is None else int(reference) % data.shape[-1]
+    return run_planned(partial(_undo, data, gtab, noise, reference), device)
+
+
+def _undo(
+    data: NDArray[Any],
+    gtab: GradientTable,
+    noise: NoiseEstimate,
+    reference: int | None,
+    device: torch.device,
+) -> tuple[Motion, NoiseEstimate]:
+    acquisition = Acquisition.of(gtab)
+    with_slices = np.s_[:, :, None] if data.ndim == 3 else np.s_[:]
+    series = Series(data[with_slices])
+    motion = replace(Motion.still(*series.data.shape[2:]), reference=reference)
+
+    step = partial(correct_displacements, acquisition, reference)
+    series, displaced = series.changed_by(step, noise[with_slices], device)
+    for core, within, found in displaced:
+        motion.displacement[core] = found.displacement[within]
+        motion.distance[core] = found.distance[within]
+    if displaced:
+        noise = _measured_again(noise, series.data.reshape(data.shape), gtab)
+
+    restore = partial(correct_gains, acquisition)
+    series, restored = series.changed_by(restore, noise[with_slices], device)
+    for core, within, gains in restored:
+        motion.lost[core] = gains.lost[within]
+        motion.drift[:] += (gains.drift - 1) / len(restored)
+    if series.weights is None:
+        return motion, noise
+    return replace(
+        motion,
+        too_large=any(found.too_large for *_, found in displaced),
+        corrected=series.data.reshape(data.shape),
+        weights=series.weights.reshape(data.shape),
+    ), noise
+
+
+def _measured_again(
+    noise: NoiseEstimate, aligned: NDArray[Any], gtab: GradientTable
+) -> NoiseEstimate:
+    """Return the aligned series' noise, if it was read inside the moving body."""
+    if noise.source not in _IN_THE_BODY or noise.volume_factors is not None:
+        return noise
+    n_coils = noise.base_n_coils if noise.n_coils_given else None
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        again = estimate_noise(aligned, gtab, n_coils=n_coils)
+    return again if again.floor_found or not noise.floor_found else noise

@@ -1,0 +1,68 @@
+"""What the volumes of a scan say of one another, with no fit."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.arrays import Floats
+
+_DRAWS = 4000
+_ANISOTROPY = 0.25  # of log D
+
+
+def decay_basis(acquisition: Acquisition, least: float) -> Floats:
+    """Return U, as (volumes, rank), such that U Uᵀ is the mean square of decays.
+
+    They are those of tissue and of fluid, over their signal at b = 0, and differ by
+    direction if the volumes do. Components under ``least`` are left out.
+    """
+    rng, bvals = np.random.default_rng(0), acquisition.bvals
+    low, high = [0.1e-3, 0, -2.3, 0], [3e-3, 0.45, -0.8, 0.25]
+    D, f, log_D_star, floor = rng.uniform(low, high, (_DRAWS, 4)).T[..., None]
+    if acquisition.bvecs is not None and acquisition.has_directions:
+        tensors, bvecs = rng.normal(0, _ANISOTROPY, (_DRAWS, 3, 3)), acquisition.bvecs
+        D = D * np.exp(((tensors @ bvecs.T) * bvecs.T).sum(1))
+    decays = (1 - f) * np.exp(-bvals * D) + f * np.exp(-bvals * 10**log_D_star)
+    decays = np.hypot(decays, floor * (floor > 0.1))
+    values, vectors = np.linalg.eigh(decays.T @ decays / _DRAWS)
+    kept = values > min(least**2, values[-1] / 2)
+    return vectors[:, kept] * np.sqrt(values[kept])
+
+
+class Smoother:
+    """Replaces each voxel's samples by the nearest plausible decay.
+
+    It is linear, so it also serves for filtered images. A few ``maps`` hold the result.
+
+    Parameters
+    ----------
+    acquisition : Acquisition
+    tolerance : float
+        How far a sample may lie from its decay, over the signal at b = 0.
+    device : torch.device
+
+    Attributes
+    ----------
+    from_others : Tensor, shape (volumes, 1, 1, 1)
+        The share of a volume's smoothed image that the other volumes give.
+    """
+
+    def __init__(
+        self, acquisition: Acquisition, tolerance: float, device: torch.device
+    ) -> None:
+        basis = decay_basis(acquisition, tolerance / 10)
+        weights = basis / ((basis**2).sum(0) + tolerance**2)
+        self._basis, self._weights = (
+            torch.tensor(x, dtype=torch.float32, device=device)
+            for x in (basis, weights)
+        )
+        self.from_others = 1 - (self._basis * self._weights).sum(1).view(-1, 1, 1, 1)
+
+    def maps(self, images: Tensor, volumes: slice = slice(None)) -> Tensor:
+        """Return what the images of these volumes add to the maps."""
+        return torch.tensordot(self._weights[volumes].T, images, 1)
+
+    def images(self, maps: Tensor, volumes: slice = slice(None)) -> Tensor:
+        """Return the smoothed images of these volumes."""
+        return torch.tensordot(self._basis[volumes], maps, 1)

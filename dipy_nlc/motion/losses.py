@@ -1,0 +1,102 @@
+"""Finding where a slice has lost signal, to pulsation or to a jolt.
+
+Motion during the diffusion gradients only ever takes signal away. So what falls short
+of the volumes' upper envelope is a loss, unless the neighbouring slices fall as short:
+they were taken at other moments, and what they share is anisotropy, drift or a misfit.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dipy_nlc.motion.cells import Cells
+from dipy_nlc.motion.envelope import upper_envelope
+from dipy_nlc.scan.acquisition import Acquisition
+
+_LIMITS = (1, 1, 2, 3, 3)
+_NEIGHBOURS = 6
+_CLEARLY = 3  # errors
+# A scan has losses if some slice lacks this much of the signal in this much of its
+# tissue. No misfit of a still scan does. Then slighter ones are sought too.
+_DEEP, _WIDE = 0.2, 0.05
+_LEAST_AREA = 0.02
+_IRREGULAR = 0.03  # of the variance among repeats, which anisotropy may leave
+
+
+def find_losses(cells: Cells, acquisition: Acquisition) -> Tensor:
+    """Return the share of each cell's signal that was lost, 0 in sound slices."""
+    none = torch.zeros_like(cells.signal)
+    is_single = none.shape[1] == 1
+    if not cells.is_tissue.any() or (is_single and _is_anisotropic(cells, acquisition)):
+        return none
+    # The plain fit is quick, and lies lower, so that a loss seems about half as deep.
+    for limits, deep in (((), _DEEP / 2), (_LIMITS, _DEEP)):
+        loss, errors = _shortfall(cells, acquisition, limits)
+        is_lost = errors > _CLEARLY
+        if _area(is_lost & (loss > deep), cells).max() < _WIDE:
+            return none
+    is_hit = _area(is_lost, cells) > _LEAST_AREA
+    return loss * (2 * (errors - 1)).sigmoid() * is_hit[..., None, None]
+
+
+def _area(marked: Tensor, cells: Cells) -> Tensor:
+    """Return the share of each slice's tissue, taking no slice for less than usual."""
+    tissue = cells.is_tissue.sum((1, 2)).float()
+    return marked.sum((2, 3)) / tissue.clamp_min(tissue.mean())
+
+
+def _shortfall(
+    cells: Cells, acquisition: Acquisition, limits: Sequence[float]
+) -> tuple[Tensor, Tensor]:
+    """Return the share by which each sample falls short, and by how many errors."""
+    envelope, error = upper_envelope(cells, acquisition, limits)
+    ratio = (cells.signal / envelope).where(envelope > _CLEARLY * error, torch.nan)
+    error, usual = error / envelope, torch.ones_like(ratio)
+    if ratio.shape[1] > 1:
+        usual = _shared_by_neighbours(ratio)
+        # What stands above its neighbours shows how large errors really are.
+        above = ((ratio - usual) / error).where(ratio > usual, torch.nan)
+        scale = above.flatten(1).nanmedian(1).values / 0.674
+        error *= scale.nan_to_num(1).clamp_min(1).view(-1, 1, 1, 1)
+        usual = usual.clamp(0.05, 1)
+    may_lose = ratio.new_tensor(acquisition.bvals > 0).view(-1, 1, 1, 1)
+    loss = may_lose * (1 - ratio / usual).nan_to_num(0).clamp(0, 0.95)
+    return loss, (loss * usual / error).nan_to_num(0)
+
+
+def _shared_by_neighbours(ratio: Tensor) -> Tensor:
+    """Return the ratio of those nearest slices that have lost nothing."""
+    slices = torch.arange(ratio.shape[1], device=ratio.device)
+    nearest = (slices[:, None] - slices).abs().argsort(stable=True)
+    highest = second = torch.full_like(ratio, -1)
+    count, known = torch.zeros_like(ratio), ratio.nan_to_num(-1)
+    for others in nearest.T[1 : _NEIGHBOURS + 1]:
+        other = known[:, others]
+        highest, second = highest.maximum(other), second.maximum(highest.minimum(other))
+        count += other >= 0
+    # Among many, the very highest may be a fluke.
+    return second.where(count > 3, highest).where(count > 0, ratio)
+
+
+def _is_anisotropic(cells: Cells, acquisition: Acquisition) -> bool:
+    """Return whether repeats may be unlabelled directions.
+
+    Those differ alike in every shell, in proportion to b, whatever their order.
+    """
+    counts, b = np.bincount(acquisition.shells), acquisition.by_shell(acquisition.bvals)
+    repeated = np.flatnonzero((counts > 1) & (b > 0))
+    if acquisition.has_directions or not len(repeated):
+        return False
+    signal, variance = cells.in_tissue()
+    logs, precision = signal.maximum(variance.sqrt()).log(), signal**2 / variance
+    shells = [torch.from_numpy(acquisition.shells == shell) for shell in repeated]
+    levels = logs.new_tensor([0, 0.5, 1])
+    ranked = torch.stack([logs[shell].quantile(levels, 0) for shell in shells])
+    ranked -= ranked.mean(1, keepdim=True)
+    weight = torch.stack([precision[shell].amin(0) for shell in shells])[:, None] + 1
+    rates = logs.new_tensor(b[repeated]).view(-1, 1, 1)
+    fitted = rates * (weight * rates * ranked).sum(0) / (weight * rates**2).sum(0)
+    left, total = ((weight * x**2).mean() for x in (ranked - fitted, ranked))
+    return bool(left < 1 + _IRREGULAR * total)  # 1 is the noise

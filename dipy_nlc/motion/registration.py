@@ -1,0 +1,79 @@
+"""Finding each slice's displacement, from coarse to fine, and judging the result."""
+
+import math
+
+import torch
+
+from dipy_nlc.motion.bands import Band
+from dipy_nlc.motion.decays import Smoother
+from dipy_nlc.motion.filters import reduced
+from dipy_nlc.motion.modes import Modes, Pull
+from dipy_nlc.motion.slab import Slab
+from dipy_nlc.scan.acquisition import Acquisition
+
+# The pixels across the field of view, and the steps that are taken with them.
+_GLANCE = (48, 2)
+_COARSE = ((16, 10), (28, 5))
+_FINE = ((52, 5), (112, 4))
+_NODES = 32
+_TOLERANCE = 0.3  # so loose that a displacement which follows b is not taken for decay
+_FEWEST_SLICES = 4  # for motion through them
+# Root mean squares, in acquired pixels and in slices. Contrast alone can mimic less.
+_LEAST_SHIFT = _LEAST_RISE = 0.15
+_GLIMPSED = 2 / 3  # of a slight motion, by the glance
+# Slices were not aligned if they moved this far, and one in twenty is still unlike.
+_FAR_SHIFT, _FAR_RISE, _ALIKE = 1.0, 0.5, 0.9
+
+
+def register(slab: Slab, acquisition: Acquisition) -> tuple[Modes | None, bool]:
+    """Return a slab's motion, if it is worth undoing, and whether it is too large."""
+    images = slab.images
+    # Eddy currents follow the direction, so no anisotropy may explain them.
+    smoother = Smoother(Acquisition(acquisition.bvals), _TOLERANCE, images.device)
+    axes = 3 if images.shape[1] >= _FEWEST_SLICES else 2
+
+    def refined(
+        modes: Modes, longest: int, steps: int, *, reshape: bool = True
+    ) -> tuple[Modes, float, float]:
+        band = Band(slab, longest, smoother)
+        for _ in range(steps):
+            pull = band.pull(modes)
+            modes = modes.refitted(pull, reshape=reshape and bool(modes.amounts.any()))
+        return modes, *_extent(modes, pull, slab)
+
+    modes = Modes.affine(images, reduced(images.shape[-2:], _NODES // 2), axes)
+    _, shift, rise = refined(modes, *_GLANCE, reshape=False)
+    if shift < _GLIMPSED * _LEAST_SHIFT and rise < _GLIMPSED * _LEAST_RISE:
+        return None, False
+    modes = Modes.affine(images, reduced(images.shape[-2:], _NODES), axes)
+    for level in _COARSE:
+        modes, *_ = refined(modes, *level)
+    for level in _FINE:
+        modes, shift, rise = refined(modes, *level)
+        if rise < _LEAST_RISE:
+            modes = modes.within_slices()
+    if shift < _LEAST_SHIFT and rise < _LEAST_RISE:
+        return None, False
+    if shift < _FAR_SHIFT and rise < _FAR_RISE:
+        return modes, False
+    band = Band(slab, _COARSE[-1][0], smoother)
+    return modes, not _are_alike(band, modes, acquisition)
+
+
+def _extent(modes: Modes, pull: Pull, slab: Slab) -> tuple[float, float]:
+    """Return the rms shift and rise, where the images can show them."""
+    weight = pull.information.diagonal(dim1=2, dim2=3).movedim(-1, 2)
+    but_axes = (0, 1, 3, 4)
+    squares = (modes.fields() ** 2 * weight).sum(but_axes)
+    x, y, *rise = (squares / weight.sum(but_axes).clamp_min(1e-20)).sqrt().tolist()
+    return math.hypot(x * slab.pixels[0], y * slab.pixels[1]) / 2, sum(rise)
+
+
+def _are_alike(band: Band, modes: Modes, acquisition: Acquisition) -> bool:
+    """Return whether the slices agree at low b, where noise and contrast let them."""
+    band.pull(modes)  # its maps need a second round
+    correlations = band.correlations(modes)
+    low = correlations[torch.from_numpy(acquisition.bvals <= acquisition.bvals.mean())]
+    # An empty slice is like nothing, in every volume.
+    relative = (low / low.amax(0))[:, low.amax(0) > 0.5]
+    return bool(relative.numel() and relative.quantile(0.05) > _ALIKE)

@@ -1,0 +1,77 @@
+"""The two steps that change a slab, each with its account of what it found."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dipy_nlc.motion.cells import Cells
+from dipy_nlc.motion.drift import find_drift
+from dipy_nlc.motion.filters import resized
+from dipy_nlc.motion.losses import find_losses
+from dipy_nlc.motion.registration import register
+from dipy_nlc.motion.resampling import align, restack, to_position, undo_gains
+from dipy_nlc.motion.slab import Slab
+from dipy_nlc.scan.acquisition import Acquisition
+from dipy_nlc.scan.arrays import Floats
+
+
+@dataclass(frozen=True)
+class Displacements:
+    """A slab's part of those attributes of ``Motion``."""
+
+    displacement: Floats
+    distance: Floats
+    too_large: bool
+
+
+@dataclass(frozen=True)
+class Gains:
+    """A slab's part of those attributes of ``Motion``."""
+
+    lost: Floats
+    drift: Floats
+
+
+def correct_displacements(
+    acquisition: Acquisition, reference: int | None, slab: Slab
+) -> Displacements | None:
+    """Move a slab's samples to one position, if they show that they have left it."""
+    modes, too_large = register(slab, acquisition)
+    if modes is None:
+        return None
+    align(slab, modes, acquisition)
+    fields, (width, height) = modes.fields(), slab.images.shape[-2:]
+    signal = resized(slab.images.mean(0).abs(), fields.shape[-2:])
+    if reference is not None:
+        own = modes.fields(slice(reference, reference + 1), (width, height))
+        to_position(slab, own)
+    # Tissue that belongs above a slice has moved down.
+    to_voxels = fields.new_tensor([width / 2, height / 2, -1]).view(3, 1, 1)
+    shifts = (
+        torch.nn.functional.pad(fields, (0, 0, 0, 0, 0, 3 - modes.axes)) * to_voxels
+    )
+    return Displacements(
+        _by_slice(shifts, signal[:, None]),
+        _by_slice(shifts.square().sum(2), signal) ** 0.5,
+        too_large,
+    )
+
+
+def correct_gains(acquisition: Acquisition, slab: Slab) -> Gains | None:
+    """Restore what a slab's samples have lost, if they show any losses or drift."""
+    cells = Cells.of(slab)
+    loss = find_losses(cells, acquisition)
+    whole = (cells.signal / (1 - loss)).where(cells.is_tissue, 0)
+    drift = find_drift(whole.sum((1, 2, 3)).cpu().numpy(), acquisition)
+    if not loss.any() and (drift == 1).all():
+        return None
+    undo_gains(slab, cells.signal, loss, loss.new_tensor(drift))
+    restack(slab, acquisition)
+    return Gains(_by_slice(loss, whole), drift)
+
+
+def _by_slice(values: Tensor, signal: Tensor) -> Floats:
+    """Return means over the signal of (volumes, slices, ...), with the slices first."""
+    means = (values * signal).sum((-2, -1)) / signal.sum((-2, -1)).clamp_min(1e-20)
+    return means.transpose(0, 1).cpu().numpy()
