@@ -1,4 +1,4 @@
-"""Scatter beyond the noise, from motion, model error and corrupt samples.
+"""Scatter beyond the noise, from model error, corrupt samples and motion left in.
 
 A voxel's samples scatter by a relative amount tau on top of the noise, and any single
 sample may be corrupt. How common each tau and corruption are is learned from the scan;
@@ -140,19 +140,25 @@ class Scatter:
         voxels: Voxels,
         free: Tensor,
         shared: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the weights, and which voxels are scattered or hold a bad sample."""
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return the share of its weight that each sample keeps, and three findings.
+
+        These are the share of each voxel's information that goes, and whether it is
+        scattered or holds a bad sample.
+        """
         residuals = _Residuals.at(equation, voxels, free)
+        power = voxels.weights * residuals.mean**2
         level: Tensor | float = 1.0
         weights, sound = self._judge(residuals)
         if shared is not None:
             own, explained = self._judge(residuals.without(shared))
-            power = residuals.mean**2
             level = ((weights * power).sum(0) / (own * power).sum(0)).clamp_max(1)
             weights, sound = own, torch.maximum(sound, explained)
         scattered = weights.amin(0) < 0.5
         sound = sound * (voxels.weights > 0)  # a clipped sample has none to begin with
-        return weights * sound * level, scattered, sound.amin(0) < 0.5
+        kept = weights * sound * level
+        lost = 1 - (kept * power).sum(0) / power.sum(0).clamp_min(1e-30)
+        return kept, lost, scattered, sound.amin(0) < 0.5
 
     def weigh(
         self,
@@ -177,10 +183,10 @@ class Scatter:
         shared = _shared_misfit(equation, around(index)) if around else None
         suspects, refit = voxels[index], fit[index]
         for goal in (*[BROAD_POSTERIOR] * (_REFITS - 1), objective):
-            weights, scattered, has_outlier = in_batches(
+            kept, lost, scattered, has_outlier = in_batches(
                 judge, suspects, refit.mean, shared, values=values
             )
-            weights = weights * suspects.weights
+            weights = kept * suspects.weights
             weighted = replace(suspects, weights=weights)
             refit, unconverged = optimise(equation, weighted, refit.mean, goal)
         return Weighed(
@@ -195,4 +201,5 @@ class Scatter:
                 has_outlier=plain.flags.has_outlier.index_copy(0, index, has_outlier),
                 unconverged=plain.flags.unconverged.index_copy(0, index, unconverged),
             ),
+            plain.lost.index_copy(0, index, lost),
         )

@@ -28,11 +28,15 @@ class Flags(PerVoxel):
 
 @dataclass(frozen=True)
 class Weighed(PerVoxel):
-    """Voxels with weights for their scatter, and the optimum under those weights."""
+    """Voxels with weights for their scatter, and the optimum under those weights.
+
+    ``lost``, of (voxels,), is the share of each one's information that scatter took.
+    """
 
     voxels: Voxels
     fit: Gaussian
     flags: Flags
+    lost: Tensor
 
     @property
     def device(self) -> torch.device:
@@ -43,13 +47,13 @@ class Weighed(PerVoxel):
     def plainly(cls, voxels: Voxels, fit: Gaussian, unconverged: Tensor) -> "Weighed":
         """Return voxels and their fit, with no scatter allowed for."""
         flags = replace(Flags.none(unconverged), unconverged=unconverged)
-        return cls(voxels, fit, flags)
+        return cls(voxels, fit, flags, torch.zeros_like(fit.mean[0]))
 
     @classmethod
     def gathered(
         cls, voxels: Voxels, parts: Sequence["Weighed"], order: Tensor
     ) -> "Weighed":
         """Return ``voxels`` with the results of some parts, joined and then ordered."""
-        found = concatenate([(x.voxels.weights, x.fit, x.flags) for x in parts])
-        weights, fit, flags = select(found, order)
-        return cls(replace(voxels, weights=weights), fit, flags)
+        found = concatenate([(x.voxels.weights, x.fit, x.flags, x.lost) for x in parts])
+        weights, fit, flags, lost = select(found, order)
+        return cls(replace(voxels, weights=weights), fit, flags, lost)

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from dipy_nlc.backend.plan import run_planned
 from dipy_nlc.motion.result import TOO_LARGE, Motion, MotionWarning
 from dipy_nlc.motion.series import Series, as_floats
-from dipy_nlc.motion.steps import correct_displacements, correct_gains
+from dipy_nlc.motion.steps import correct_displacements, correct_gains, move_to_volume
 from dipy_nlc.noise.estimate import HiddenFloorWarning, estimate_noise
 from dipy_nlc.noise.result import NoiseEstimate
 from dipy_nlc.scan.acquisition import Acquisition
@@ -115,24 +115,28 @@ def _undo(
     series = Series(data[with_slices])
     motion = replace(Motion.still(*series.data.shape[2:]), reference=reference)
 
-    step = partial(correct_displacements, acquisition, reference)
-    series, displaced = series.changed_by(step, noise[with_slices], device)
-    for core, within, found in displaced:
-        motion.displacement[core] = found.displacement[within]
-        motion.distance[core] = found.distance[within]
+    align = partial(correct_displacements, acquisition)
+    series, displaced = series.changed_by(align, noise[with_slices], device)
+    for run, found in displaced.items():
+        motion.displacement[run.own] = found.displacement[run.within]
+        motion.distance[run.own] = found.distance[run.within]
     if displaced:
         noise = _measured_again(noise, series.data.reshape(data.shape), gtab)
 
     restore = partial(correct_gains, acquisition)
     series, restored = series.changed_by(restore, noise[with_slices], device)
-    for core, within, gains in restored:
-        motion.lost[core] = gains.lost[within]
+    for run, gains in restored.items():
+        motion.lost[run.own] = gains.lost[run.within]
         motion.drift[:] += (gains.drift - 1) / len(restored)
+
+    if displaced and reference is not None:
+        move = partial(move_to_volume, reference, displaced)
+        series, _ = series.changed_by(move, noise[with_slices], device)
     if series.weights is None:
         return motion, noise
     return replace(
         motion,
-        too_large=any(found.too_large for *_, found in displaced),
+        too_large=any(found.too_large for found in displaced.values()),
         corrected=series.data.reshape(data.shape),
         weights=series.weights.reshape(data.shape),
     ), noise

@@ -17,6 +17,7 @@ from dipy_nlc.scan.acquisition import Acquisition
 
 _LIMITS = (1, 1, 2, 3, 3)
 _NEIGHBOURS = 6
+_FEWEST_SLICES = 4  # with fewer, a slice's neighbours have too often all been hit
 _CLEARLY = 3  # errors
 # A scan has losses if some slice lacks this much of the signal in this much of its
 # tissue. No misfit of a still scan does. Then slighter ones are sought too.
@@ -28,8 +29,9 @@ _IRREGULAR = 0.03  # of the variance among repeats, which anisotropy may leave
 def find_losses(cells: Cells, acquisition: Acquisition) -> Tensor:
     """Return the share of each cell's signal that was lost, 0 in sound slices."""
     none = torch.zeros_like(cells.signal)
-    is_single = none.shape[1] == 1
-    if not cells.is_tissue.any() or (is_single and _is_anisotropic(cells, acquisition)):
+    if not cells.is_tissue.any():
+        return none
+    if none.shape[1] < _FEWEST_SLICES and _is_anisotropic(cells, acquisition):
         return none
     # The plain fit is quick, and lies lower, so that a loss seems about half as deep.
     for limits, deep in (((), _DEEP / 2), (_LIMITS, _DEEP)):
@@ -54,7 +56,7 @@ def _shortfall(
     envelope, error = upper_envelope(cells, acquisition, limits)
     ratio = (cells.signal / envelope).where(envelope > _CLEARLY * error, torch.nan)
     error, usual = error / envelope, torch.ones_like(ratio)
-    if ratio.shape[1] > 1:
+    if ratio.shape[1] >= _FEWEST_SLICES:
         usual = _shared_by_neighbours(ratio)
         # What stands above its neighbours shows how large errors really are.
         above = ((ratio - usual) / error).where(ratio > usual, torch.nan)

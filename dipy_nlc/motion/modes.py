@@ -72,6 +72,10 @@ class Modes:
         found = torch.einsum("vzk,kczxy->vzcxy", self.amounts[volumes], self.shapes)
         return found if shape is None else resized(found, shape)
 
+    def to(self, device: torch.device) -> "Modes":
+        """Return the same modes on ``device``."""
+        return Modes(self.shapes.to(device), self.amounts.to(device))
+
     def within_slices(self) -> "Modes":
         """Return the modes without their rise."""
         return replace(self, shapes=self.shapes[:, :2])

@@ -1,11 +1,12 @@
 """Finding each slice's displacement, from coarse to fine, and judging the result."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from dipy_nlc.motion.bands import Band
-from dipy_nlc.motion.decays import Smoother
+from dipy_nlc.motion.decays import Smoother, decay_basis
 from dipy_nlc.motion.filters import reduced
 from dipy_nlc.motion.modes import Modes, Pull
 from dipy_nlc.motion.slab import Slab
@@ -19,8 +20,8 @@ _NODES = 32
 _TOLERANCE = 0.3  # so loose that a displacement which follows b is not taken for decay
 _FEWEST_SLICES = 4  # for motion through them
 # Root mean squares, in acquired pixels and in slices. Contrast alone can mimic less.
-_LEAST_SHIFT = _LEAST_RISE = 0.15
-_GLIMPSED = 2 / 3  # of a slight motion, by the glance
+_LEAST = 0.1
+_MIMICKED = 2 / 3  # of a displacement that follows b
 # Slices were not aligned if they moved this far, and one in twenty is still unlike.
 _FAR_SHIFT, _FAR_RISE, _ALIKE = 1.0, 0.5, 0.9
 
@@ -39,25 +40,35 @@ def register(slab: Slab, acquisition: Acquisition) -> tuple[Modes | None, bool]:
         for _ in range(steps):
             pull = band.pull(modes)
             modes = modes.refitted(pull, reshape=reshape and bool(modes.amounts.any()))
-        return modes, *_extent(modes, pull, slab)
+        return modes, *_extent(_discounted(modes, acquisition), pull, slab)
 
     modes = Modes.affine(images, reduced(images.shape[-2:], _NODES // 2), axes)
     _, shift, rise = refined(modes, *_GLANCE, reshape=False)
-    if shift < _GLIMPSED * _LEAST_SHIFT and rise < _GLIMPSED * _LEAST_RISE:
+    if max(shift, rise) < _LEAST:
         return None, False
     modes = Modes.affine(images, reduced(images.shape[-2:], _NODES), axes)
     for level in _COARSE:
         modes, *_ = refined(modes, *level)
     for level in _FINE:
         modes, shift, rise = refined(modes, *level)
-        if rise < _LEAST_RISE:
+        if rise < _LEAST:
             modes = modes.within_slices()
-    if shift < _LEAST_SHIFT and rise < _LEAST_RISE:
+    if max(shift, rise) < _LEAST:
         return None, False
     if shift < _FAR_SHIFT and rise < _FAR_RISE:
         return modes, False
     band = Band(slab, _COARSE[-1][0], smoother)
     return modes, not _are_alike(band, modes, acquisition)
+
+
+def _discounted(modes: Modes, acquisition: Acquisition) -> Modes:
+    """Return the modes with less of what all slices show alike, as a function of b.
+
+    Contrast mimics such motion: at high b, an edge beside fat lies elsewhere.
+    """
+    basis = modes.amounts.new_tensor(decay_basis(Acquisition(acquisition.bvals), 0.1))
+    following = basis @ basis.pinverse() @ modes.amounts.mean(1)
+    return replace(modes, amounts=modes.amounts - _MIMICKED * following[:, None])
 
 
 def _extent(modes: Modes, pull: Pull, slab: Slab) -> tuple[float, float]:

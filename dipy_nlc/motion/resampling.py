@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dipy_nlc.motion.decays import Smoother
-from dipy_nlc.motion.filters import doubled, resized
+from dipy_nlc.motion.filters import blurred, doubled, resized
 from dipy_nlc.motion.modes import Modes
 from dipy_nlc.motion.slab import Slab
 from dipy_nlc.motion.warping import Heights, inverted, moved, parts
@@ -79,5 +79,9 @@ def _move(
     slab: Slab, part: slice, images: Tensor, weights: Tensor, field: Tensor
 ) -> None:
     """Store images that are moved within their slices. Beyond those lies no weight."""
+    # A step down to a blank would darken and ring into what lies beside it.
+    is_given = weights > 0
+    beside = blurred(images * is_given, 1.0) / blurred(is_given.float(), 1.0)
+    images = images.where(is_given, beside.nan_to_num(0))
     slab.images[part] = moved(doubled(images), field, "bicubic")
     slab.weights[part] = moved(weights, field, "nearest", "zeros")

@@ -1,7 +1,7 @@
 """Some slices of a scan on a device, with their noise and their weights."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,30 @@ from dipy_nlc.scan.arrays import sample
 from dipy_nlc.scan.saturation import clipping_level
 
 _SAMPLE_VOXELS = 20_000
+_MARGIN = 3
 _SPIKE = 50  # times the brightest tissue
+
+
+class Run(NamedTuple):
+    """Some slices of a scan, from ``start`` to before ``stop``."""
+
+    start: int
+    stop: int
+
+    @property
+    def own(self) -> slice:
+        """Their place in the scan."""
+        return slice(self.start, self.stop)
+
+    @property
+    def padded(self) -> slice:
+        """The same with a margin, into which their tissue may have moved."""
+        return slice(max(self.start - _MARGIN, 0), self.stop + _MARGIN)
+
+    @property
+    def within(self) -> slice:
+        """Their place among the padded ones."""
+        return slice(self.start - self.padded.start, self.stop - self.padded.start)
 
 
 @dataclass(frozen=True)
@@ -24,6 +47,8 @@ class Slab:
 
     Attributes
     ----------
+    run : Run
+        Which slices these are.
     images : Tensor, shape (volumes, slices, x, y)
         In units of ``unit``.
     weights : Tensor, of the same shape
@@ -42,6 +67,7 @@ class Slab:
         How many were acquired along x and y, before any interpolation.
     """
 
+    run: Run
     images: Tensor
     weights: Tensor
     seen: Tensor
@@ -55,12 +81,14 @@ class Slab:
     @classmethod
     def read(
         cls,
+        run: Run,
         data: NDArray[Any],
         given: NDArray[np.float16] | None,
         noise: NoiseEstimate,
         device: torch.device,
     ) -> "Slab":
-        """Return data of (x, y, slices, volumes), with any weights that are given."""
+        """Return a padded run of (x, y, slices, volumes), with any given weights."""
+        data, noise = data[:, :, run.padded], noise[:, :, run.padded]
         glimpse = np.abs(data[sample(np.ones(data.shape[:3], bool), _SAMPLE_VOXELS)])
         glimpse = glimpse[np.isfinite(glimpse) & (glimpse > 0)]
         unit = float(np.quantile(glimpse, 0.99)) if glimpse.size else 1.0
@@ -77,7 +105,7 @@ class Slab:
         seen = (largest > 0) & ~is_corrupt
         weights = seen.expand_as(images).float()
         if given is not None:
-            weights *= tensor(given)
+            weights *= tensor(given[:, :, run.padded])
         elif (ceiling := clipping_level(data)) is not None:
             weights.masked_fill_(tensor(data >= ceiling) > 0, 0)
         if noise.zero_level:
@@ -87,6 +115,7 @@ class Slab:
         on_sigma, on_coils = np.ones((2, len(images))) if factors is None else factors
         on_floor = on_sigma * floor_mean(np.mean(noise.base_n_coils) * on_coils)
         return cls(
+            run,
             images,
             weights,
             seen,

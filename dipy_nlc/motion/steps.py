@@ -1,28 +1,32 @@
-"""The two steps that change a slab, each with its account of what it found."""
+"""The steps that change a slab, each with its account of what it found."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from dipy_nlc.backend.devices import CPU
 from dipy_nlc.motion.cells import Cells
 from dipy_nlc.motion.drift import find_drift
 from dipy_nlc.motion.filters import resized
 from dipy_nlc.motion.losses import find_losses
+from dipy_nlc.motion.modes import Modes
 from dipy_nlc.motion.registration import register
 from dipy_nlc.motion.resampling import align, restack, to_position, undo_gains
-from dipy_nlc.motion.slab import Slab
+from dipy_nlc.motion.slab import Run, Slab
 from dipy_nlc.scan.acquisition import Acquisition
 from dipy_nlc.scan.arrays import Floats
 
 
 @dataclass(frozen=True)
 class Displacements:
-    """A slab's part of those attributes of ``Motion``."""
+    """A slab's part of those attributes of ``Motion``, and its modes on the host."""
 
     displacement: Floats
     distance: Floats
     too_large: bool
+    modes: Modes
 
 
 @dataclass(frozen=True)
@@ -33,19 +37,14 @@ class Gains:
     drift: Floats
 
 
-def correct_displacements(
-    acquisition: Acquisition, reference: int | None, slab: Slab
-) -> Displacements | None:
-    """Move a slab's samples to one position, if they show that they have left it."""
+def correct_displacements(acquisition: Acquisition, slab: Slab) -> Displacements | None:
+    """Move a slab's samples to their mean position, if they show that they have left it."""
     modes, too_large = register(slab, acquisition)
     if modes is None:
         return None
     align(slab, modes, acquisition)
     fields, (width, height) = modes.fields(), slab.images.shape[-2:]
     signal = resized(slab.images.mean(0).abs(), fields.shape[-2:])
-    if reference is not None:
-        own = modes.fields(slice(reference, reference + 1), (width, height))
-        to_position(slab, own)
     # Tissue that belongs above a slice has moved down.
     to_voxels = fields.new_tensor([width / 2, height / 2, -1]).view(3, 1, 1)
     shifts = (
@@ -55,6 +54,7 @@ def correct_displacements(
         _by_slice(shifts, signal[:, None]),
         _by_slice(shifts.square().sum(2), signal) ** 0.5,
         too_large,
+        modes.to(CPU),
     )
 
 
@@ -69,6 +69,17 @@ def correct_gains(acquisition: Acquisition, slab: Slab) -> Gains | None:
     undo_gains(slab, cells.signal, loss, loss.new_tensor(drift))
     restack(slab, acquisition)
     return Gains(_by_slice(loss, whole), drift)
+
+
+def move_to_volume(
+    volume: int, found: Mapping[Run, Displacements], slab: Slab
+) -> bool | None:
+    """Move a slab on to one volume's position, if it was aligned."""
+    if slab.run not in found:
+        return None
+    own = found[slab.run].modes.to(slab.images.device)
+    to_position(slab, own.fields(slice(volume, volume + 1), slab.images.shape[-2:]))
+    return True
 
 
 def _by_slice(values: Tensor, signal: Tensor) -> Floats:

@@ -15,7 +15,7 @@ from dipy_nlc.estimators.spatial.lattice import Lattice
 from dipy_nlc.estimators.spatial.neighbourhood import (
     Neighbourhood,
     SpatialPrior,
-    mean_spatial_weight,
+    spatial_weight,
 )
 from dipy_nlc.estimators.training import LEAST_VOXELS_FOR_PRIOR, TrainingSample, train
 from dipy_nlc.models.directions import DirectionalEquation
@@ -109,7 +109,7 @@ def training_sample(estimator: Estimator, sample: Sample) -> TrainingSample:
         voxels, size = voxels.without_gains(gains), len(equation.isotropic.centre)
     reliance = torch.ones_like(weighed.fit.mean[0])
     if sample.has_boxes:
-        reliance -= mean_spatial_weight(equation, weighed)
+        reliance -= spatial_weight(weighed.lost.mean())
     optimum, variance = weighed.fit.mean[:size], weighed.fit.variance()[:size]
     return TrainingSample(voxels, optimum, variance, reliance)
 

@@ -29,7 +29,12 @@ from dipy_nlc.scan.checks import SeriesWarning
 from dipy_nlc.scan.gradients import AcquisitionError
 from dipy_nlc.study.bids_outputs import write_metadata
 from dipy_nlc.study.fit_outputs import write_maps
-from dipy_nlc.study.loading import chosen_volumes, describe_volumes, load_subject
+from dipy_nlc.study.loading import (
+    chosen_volumes,
+    describe_volumes,
+    load_subject,
+    noise_in_words,
+)
 from dipy_nlc.study.messages import collected_warnings, logger
 from dipy_nlc.study.regions import pool_regions, summarise_regions, write_regions
 from dipy_nlc.study.runner import Job
@@ -80,6 +85,10 @@ def fit_subject(job: Job) -> list[str]:
             pooled = pool_regions(fit, scan, regions)
         if fit.motion and fit.motion.applied:
             logger.info("Corrected for motion: %s.", ", ".join(fit.motion.applied))
+            if not np.array_equal(fit.noise.base_sigma, noise.base_sigma, True):
+                logger.info(
+                    "In the aligned series: %s.", noise_in_words(fit.noise, mask)
+                )
         frame = None
         if model.directional:
             frame = find_vector_frame(fit.evecs[..., 0], fit.fa, scan)

@@ -67,15 +67,18 @@ def load_subject(
             raise ValueError(
                 f"{scan.path}: no voxel stands out from the noise; give a mask."
             )
+    counts = f"{len(acquisition)} volumes, {mask.sum()} voxels"
+    logger.info("%s: %s; %s.", scan.path, counts, noise_in_words(noise, mask))
+    return scan, noise, mask, regions
+
+
+def noise_in_words(noise: NoiseEstimate, mask: Mask) -> str:
+    """Return the noise's typical level and its source, for the log."""
     figures = describe_noise(noise, mask)
     level = "sigma is unknown"
     if not np.isnan(noise.base_sigma).all():
         level = f"sigma {figures['sigma']:.4g} and N {figures['n_coils']:.3g}"
-    logger.info(
-        "%s: %d volumes, %d voxels; %s (source: %s).",
-        *(scan.path, len(acquisition), mask.sum(), level, noise.source),
-    )
-    return scan, noise, mask, regions
+    return f"{level} (source: {noise.source})"
 
 
 def _only(scan: Scan, acquisition: Acquisition, volumes: Any) -> Scan:

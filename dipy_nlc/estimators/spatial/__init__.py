@@ -20,7 +20,7 @@ fits into two Gaussians, and mixes them with the scan-wide and the broad prior::
     P_i(x) = sum_k a_ik N(x; mu_ik, s_ik) + a_i,scan P_scan(x) + a_broad P_broad(x)
 
 As it has not seen the voxel, the network can be trained on the scan itself [2], by
-maximising the evidence sum_i log integral L_i(x) P_i(x) dx. Where motion adds scatter,
+maximising the evidence sum_i log integral L_i(x) P_i(x) dx. Where there is scatter,
 which neighbours share, the prior is P_i^v P_scan^(1 - v), with a weight v under 1.
 Importance sampling under the exact likelihood gives the posterior's mean and variance.
 

@@ -35,7 +35,6 @@ from dipy_nlc.estimators.spatial.prior import (
 from dipy_nlc.estimators.spatial.training import train_network
 from dipy_nlc.estimators.voxels import Voxels
 from dipy_nlc.estimators.weighed import Weighed
-from dipy_nlc.models.equation import SignalEquation
 from dipy_nlc.models.scalar import ScalarEquation
 from dipy_nlc.models.standard import StandardScale
 
@@ -47,7 +46,6 @@ _ROUNDS = 2  # after one, the start's bias still shows in organ means
 _BATCH = 1024
 _DISPERSION_VOXELS = 10_000
 _VOXELS_FOR_ALL_STEPS = 15_000  # below this, steps scale with the root of the count
-
 _SHARING = 12  # how many neighbours share a voxel's scatter
 _PREDICTION_VALUES = 32
 
@@ -225,30 +223,20 @@ class Neighbourhood:
 
     def _weight(self, pools: Pools, kernel: Tensor) -> Tensor:
         """Return each voxel's weight for this prior, from the scatter around it."""
-        lattice, weights = self._lattice, self._voxels.weights
-        params, amplitude = self._start(), pools.amplitude
-        lost = in_batches(
-            _lost_weight, self._equation, weights, params, values=len(weights)
-        )
+        lattice, amplitude, own = self._lattice, pools.amplitude, self._weighed.lost
+        lost = as_columns(own, torch.ones_like(own))
         level = Level(lattice, 0, lost, amplitude)
         total, count = lost + in_batches(
             level.ring, kernel, lattice.cells, amplitude, values=len(lattice.offsets)
         )
-        return _spatial_weight(total / count)
+        return spatial_weight(total / count)
 
 
-def mean_spatial_weight(equation: SignalEquation, weighed: Weighed) -> Tensor:
-    """Return the weight that the spatial prior will have in a scan of these voxels."""
-    weights, params = weighed.voxels.weights, equation.constrain(weighed.fit.mean)
-    lost = in_batches(_lost_weight, equation, weights, params, values=len(weights))
-    return _spatial_weight(lost[0].mean())
-
-
-def _spatial_weight(lost: Tensor) -> Tensor:
+def spatial_weight(lost: Tensor) -> Tensor:
     """Return the weight for the spatial prior, from 0 to 1.
 
-    Motion moves neighbours together, so their agreement counts for less where
-    residuals exceed the noise. ``lost`` is the share of the information that goes.
+    Neighbours share their scatter, as from flow or a wrong model, so their agreement
+    counts for less. ``lost`` is the share of the information that scatter takes.
     """
     return 1 / (1 + _SHARING * lost)
 
@@ -276,14 +264,6 @@ def _stepped(
         torch.cat([of_S0, variance]) * scale.slopes(params) ** 2
     )
     return params, (std**2 + added).sqrt()
-
-
-@fused
-def _lost_weight(equation: SignalEquation, weights: Tensor, params: Tensor) -> Tensor:
-    """Return the share of each voxel's information that scatter takes, and a 1."""
-    power = equation.signal(params) ** 2
-    share = 1 - (weights * power).sum(0) / power.sum(0)
-    return as_columns(share, torch.ones_like(share))
 
 
 @fused
