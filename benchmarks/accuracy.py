@@ -333,7 +333,7 @@ def volunteers() -> Table:
             part, gtab = data[..., volumes], nlc.trace_gradient_table(bvals[volumes])
             found = nlc.estimate_noise(part, gtab)
             mask = body_mask(part, gtab.bvals, found) | (organs > 0)
-            options = [{}, {"loss": "mse", "fit_method": "mle"}]
+            options = [{}, {"loss": "mse", "fit_method": "mle", "motion": False}]
             models = [nlc.NLCIVIMModel(gtab, progress=False, **o) for o in options]
             fits.append([model.fit(part, mask, noise=found) for model in models])
         whole, odd, even = fits

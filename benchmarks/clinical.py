@@ -1,6 +1,6 @@
 """Score the default fit on a textured patient, scanned as clinics do.
 
-    python benchmarks/clinical.py [scans sources livers regions]
+    python benchmarks/clinical.py [scans motion sources livers regions]
 
 The noise is always estimated from the scan. Each cell is the mean of three seeds.
 """
@@ -71,7 +71,25 @@ SCANS: dict[str, dict[str, Any]] = {
         "averages": RISING,
     },
 }
-LEAST_SQUARES = {"loss": "mse", "fit_method": "mle"}
+LEAST_SQUARES = {"loss": "mse", "fit_method": "mle", "motion": False}
+REPEATED = np.tile([0, 10, 30, 50, 100, 200, 400, 600, 800], 3)
+FREE = {"bvals": REPEATED, "snr": 30}
+MOVING: dict[str, tuple[dict[str, Any], dict[str, float]]] = {
+    "Breathing, coronal": (FREE, {"breathing": 3}),
+    "Breathing, axial": (FREE | {"shape": (72, 72, 16)}, {"breathing_across": 1.5}),
+    "Restless": ({"snr": 30}, {"restless": 1}),
+    "Eddy currents": (
+        {"bvals": REPEATED[:9], "directions": "kept", "snr": 30},
+        {"eddy_currents": 1},
+    ),
+    "Pulsation": (FREE, {"pulsation": 0.3}),
+    "Dropouts": (FREE, {"dropouts": 0.08}),
+    "Drift": (FREE, {"drift": -0.06}),
+    "Several, no air": (
+        FREE | {"air": False, "zero_fill": 1.5, "n_coils": 4},
+        {"breathing": 2, "pulsation": 0.25, "drift": -0.03},
+    ),
+}
 SOLID_ORGANS, LIVER = range(1, 6), 2
 
 
@@ -130,6 +148,22 @@ def scans() -> Table:
         yield [name, *organs, cell(ours[0]), cell(squares[0], 0), cell(ours[2], 0)]
 
 
+def motion() -> Table:
+    """Score moving patients with and without the correction, beside still ones."""
+    yield ["Scan", "Left in", "Corrected", "Covered", "Still"]
+    for name, (options, effects) in MOVING.items():
+        moving, still = (
+            [patient(seed=seed, **options, **own) for seed in SEEDS]
+            for own in (effects, {})
+        )
+        left, corrected, twin = (
+            np.mean([score(x, motion=sought) for x in drawn], 0)
+            for drawn, sought in ((moving, False), (moving, True), (still, True))
+        )
+        errors = [f"{cell(x[0])}; {cell(x[1, 0])}" for x in (left, corrected, twin)]
+        yield [name, *errors[:2], cell(corrected[2], 0), errors[2]]
+
+
 def sources() -> Table:
     """Tell what the likelihood gains from what the priors gain, on the plain scan."""
     yield ["Loss", "Prior", "RMSE of D/f/D*", "Organ D/f/D*"]
@@ -181,4 +215,4 @@ def regions() -> Table:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", nlc.MisfitWarning)  # least squares earns it
-    tables.main(__doc__, scans, sources, livers, regions)
+    tables.main(__doc__, scans, motion, sources, livers, regions)

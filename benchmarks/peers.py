@@ -14,6 +14,7 @@ import numpy as np
 from joblib import Parallel, delayed
 from peer_cases import CASES, Case, Row
 from peer_fitters import OURS, PEERS, Fitter
+from peer_motion import motion
 from tables import publish
 
 FITTERS = OURS | PEERS
@@ -59,7 +60,7 @@ def row(table: str, name: str) -> Row:
 def main() -> None:
     """Run the comparison."""
     parser = argparse.ArgumentParser(description=__doc__)
-    for flag, names in (("--tables", ABSENT), ("--fitters", FITTERS)):
+    for flag, names in (("--tables", [*ABSENT, "motion"]), ("--fitters", FITTERS)):
         parser.add_argument(
             flag,
             nargs="+",
@@ -70,6 +71,9 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=-1, help="fitters to run at once")
     options = parser.parse_args()
     for table in options.tables:
+        if table == "motion":
+            publish("peers-motion", motion())
+            continue
         names = [name for name in options.fitters if name not in ABSENT[table]]
         if rows := Parallel(options.jobs)(delayed(row)(table, name) for name in names):
             cells = [list(rows[0]), *(list(each.values()) for each in rows)]
