@@ -198,7 +198,9 @@ def _fit_denoised(task: Task) -> Array:
     from dipy.denoise.localpca import mppca
 
     gtab = trace_gradient_table(task.bvals)
-    model = NLCIVIMModel(gtab, loss="mse", fit_method="mle", motion=False, progress=False)
+    model = NLCIVIMModel(
+        gtab, loss="mse", fit_method="mle", motion=False, progress=False
+    )
     fit = model.fit(mppca(task.data, patch_radius=2), task.mask)
     return np.array([fit.D, fit.perfusion_fraction, fit.D_star])[:, task.mask]
 

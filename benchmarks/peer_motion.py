@@ -13,13 +13,17 @@ from dipy_nlc import correct_motion, estimate_noise
 from dipy_nlc.simulation import Phantom, patient
 from dipy_nlc.simulation.body import ivim_signal
 
-SCAN = {"shape": (96, 96, 2), "bvals": REPEATED, "snr": 30}
+SCAN = {"shape": (96, 96, 1), "bvals": REPEATED, "snr": 30}
 MOVEMENTS = {"Breathing": {"breathing": 3}, "Restless": {"restless": 1}}
 
 
 def _best_decays(images: NDArray, bvals: NDArray, **_: object) -> tuple[NDArray, ...]:
     """Fit IVIM on a grid, as mdreg's own fit of each pixel takes minutes."""
-    axes = np.linspace(0, 0.6, 13), np.geomspace(0.01, 0.15, 5), np.geomspace(4e-4, 4e-3, 30)
+    axes = (
+        np.linspace(0, 0.6, 13),
+        np.geomspace(0.01, 0.15, 5),
+        np.geomspace(4e-4, 4e-3, 30),
+    )
     f, D_star, D = (axis.ravel() for axis in np.meshgrid(*axes))
     decays = ivim_signal(bvals, np.ones_like(D), D, f, D_star).astype(np.float32)
     decays /= np.linalg.norm(decays, axis=1, keepdims=True)
@@ -43,6 +47,7 @@ def with_elastix(images: NDArray, bvals: NDArray) -> NDArray:
     parameters = itk.ParameterObject.New()
     groupwise = parameters.GetDefaultParameterMap("groupwise", 3, 8.0)
     groupwise["Metric"] = ["PCAMetric2"]
+    groupwise["UseZeroAverageDisplacementConstraint"] = ["true"]
     parameters.AddParameterMap(groupwise)
     found, _ = itk.elastix_registration_method(
         stack, stack, parameter_object=parameters

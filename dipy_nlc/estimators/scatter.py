@@ -30,6 +30,7 @@ _USUAL_CORRUPTION = 1e-3
 _USUAL_VOXELS = 20
 _CORRUPT_SPREAD = 0.5  # of the low-b signal
 _CLEAN_WEIGHT = 0.8
+_LEAST_WEIGHT = 1e-3
 _REFITS = 3
 _SPARE_FOR_OUTLIERS = 4
 _MOST_SHARED = 3.0  # times the misfit of the region
@@ -60,7 +61,7 @@ class _Residuals:
     def at(cls, equation: SignalEquation, voxels: Voxels, free: Tensor) -> "_Residuals":
         mean, noise = voxels.moments(equation.signal(equation.constrain(free)))
         values = (voxels.signals - mean).where(voxels.weights > 0, 0)
-        noise = noise / voxels.weights.clamp_min(1e-3)
+        noise = noise / voxels.weights.clamp_min(_LEAST_WEIGHT)
         return cls(values, mean, noise, len(mean) - len(free))
 
     def without(self, shared: Tensor) -> "_Residuals":
@@ -147,7 +148,7 @@ class Scatter:
         scattered or holds a bad sample.
         """
         residuals = _Residuals.at(equation, voxels, free)
-        power = voxels.weights * residuals.mean**2
+        power = voxels.weights.clamp_min(_LEAST_WEIGHT) * residuals.mean**2
         level: Tensor | float = 1.0
         weights, sound = self._judge(residuals)
         if shared is not None:

@@ -11,23 +11,35 @@ _DRAWS = 4000
 _ANISOTROPY = 0.25  # of log D
 
 
-def decay_basis(acquisition: Acquisition, least: float) -> Floats:
-    """Return U, as (volumes, rank), such that U Uᵀ is the mean square of decays.
+def plausible_decays(acquisition: Acquisition) -> Floats:
+    """Return (draws, volumes) of perfused mixtures of tissue, fat and fluid, from 1.
 
-    They are those of tissue and of fluid, over their signal at b = 0, and differ by
-    direction if the volumes do. Components under ``least`` are left out.
+    They differ by direction if the volumes do.
     """
     rng, bvals = np.random.default_rng(0), acquisition.bvals
-    low, high = [0.1e-3, 0, -2.3, 0], [3e-3, 0.45, -0.8, 0.25]
-    D, f, log_D_star, floor = rng.uniform(low, high, (_DRAWS, 4)).T[..., None]
+    low, high = [0.4e-3, 0.03e-3, 0, 0, -2.3], [3e-3, 3e-3, 0.4, 0.45, -0.8]
+    D, other_D, share, f, log_D_star = rng.uniform(low, high, (_DRAWS, 5)).T[..., None]
     if acquisition.bvecs is not None and acquisition.has_directions:
         tensors, bvecs = rng.normal(0, _ANISOTROPY, (_DRAWS, 3, 3)), acquisition.bvecs
         D = D * np.exp(((tensors @ bvecs.T) * bvecs.T).sum(1))
-    decays = (1 - f) * np.exp(-bvals * D) + f * np.exp(-bvals * 10**log_D_star)
-    decays = np.hypot(decays, floor * (floor > 0.1))
-    values, vectors = np.linalg.eigh(decays.T @ decays / _DRAWS)
-    kept = values > min(least**2, values[-1] / 2)
+    tissue = (1 - share) * np.exp(-bvals * D) + share * np.exp(-bvals * other_D)
+    return (1 - f) * tissue + f * np.exp(-bvals * 10**log_D_star)
+
+
+def components(draws: Floats, least: float) -> Floats:
+    """Return U, as (volumes, rank), such that U Uᵀ is the draws' mean square.
+
+    Components under ``least`` are left out, but for the first.
+    """
+    values, vectors = np.linalg.eigh(draws.T @ draws / len(draws))
+    kept = values >= min(least**2, values[-1])
     return vectors[:, kept] * np.sqrt(values[kept])
+
+
+def decay_basis(acquisition: Acquisition, least: float) -> Floats:
+    """Return the ``components`` of magnitudes, which may level off at a floor."""
+    floors = np.linspace(-0.15, 0.25, _DRAWS).clip(0)[:, None]
+    return components(np.hypot(plausible_decays(acquisition), floors), least)
 
 
 class Smoother:

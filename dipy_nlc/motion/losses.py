@@ -31,11 +31,13 @@ def find_losses(cells: Cells, acquisition: Acquisition) -> Tensor:
     none = torch.zeros_like(cells.signal)
     if not cells.is_tissue.any():
         return none
-    if none.shape[1] < _FEWEST_SLICES and _is_anisotropic(cells, acquisition):
+    slices = none.shape[1]
+    by_neighbours = slices >= _FEWEST_SLICES or _is_anisotropic(cells, acquisition)
+    if by_neighbours and slices == 1:
         return none
     # The plain fit is quick, and lies lower, so that a loss seems about half as deep.
     for limits, deep in (((), _DEEP / 2), (_LIMITS, _DEEP)):
-        loss, errors = _shortfall(cells, acquisition, limits)
+        loss, errors = _shortfall(cells, acquisition, limits, by_neighbours)
         is_lost = errors > _CLEARLY
         if _area(is_lost & (loss > deep), cells).max() < _WIDE:
             return none
@@ -50,21 +52,23 @@ def _area(marked: Tensor, cells: Cells) -> Tensor:
 
 
 def _shortfall(
-    cells: Cells, acquisition: Acquisition, limits: Sequence[float]
+    cells: Cells, acquisition: Acquisition, limits: Sequence[float], by_neighbours: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the share by which each sample falls short, and by how many errors."""
-    envelope, error = upper_envelope(cells, acquisition, limits)
+    # At b = 0, flowing blood scatters both ways, and only neighbours can show a loss.
+    may_lose = cells.signal.new_tensor((acquisition.bvals > 0) | by_neighbours)
+    envelope, error = upper_envelope(cells, acquisition, may_lose, limits)
     ratio = (cells.signal / envelope).where(envelope > _CLEARLY * error, torch.nan)
     error, usual = error / envelope, torch.ones_like(ratio)
-    if ratio.shape[1] >= _FEWEST_SLICES:
+    if by_neighbours:
         usual = _shared_by_neighbours(ratio)
         # What stands above its neighbours shows how large errors really are.
         above = ((ratio - usual) / error).where(ratio > usual, torch.nan)
         scale = above.flatten(1).nanmedian(1).values / 0.674
         error *= scale.nan_to_num(1).clamp_min(1).view(-1, 1, 1, 1)
         usual = usual.clamp(0.05, 1)
-    may_lose = ratio.new_tensor(acquisition.bvals > 0).view(-1, 1, 1, 1)
-    loss = may_lose * (1 - ratio / usual).nan_to_num(0).clamp(0, 0.95)
+    loss = (1 - ratio / usual).nan_to_num(0).clamp(0, 0.95)
+    loss *= may_lose.view(-1, 1, 1, 1)
     return loss, (loss * usual / error).nan_to_num(0)
 
 
@@ -101,4 +105,4 @@ def _is_anisotropic(cells: Cells, acquisition: Acquisition) -> bool:
     rates = logs.new_tensor(b[repeated]).view(-1, 1, 1)
     fitted = rates * (weight * rates * ranked).sum(0) / (weight * rates**2).sum(0)
     left, total = ((weight * x**2).mean() for x in (ranked - fitted, ranked))
-    return bool(left < 1 + _IRREGULAR * total)  # 1 is the noise
+    return bool(total > 1 > left - _IRREGULAR * total)  # 1 is the noise

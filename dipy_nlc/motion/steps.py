@@ -38,7 +38,7 @@ class Gains:
 
 
 def correct_displacements(acquisition: Acquisition, slab: Slab) -> Displacements | None:
-    """Move a slab's samples to their mean position, if they show that they have left it."""
+    """Move a slab's samples to their mean position, if they have left it."""
     modes, too_large = register(slab, acquisition)
     if modes is None:
         return None

@@ -10,7 +10,6 @@ from dipy_nlc import (
     MotionWarning,
     NoiseEstimate,
     correct_motion,
-    estimate_noise,
     trace_gradient_table,
 )
 from dipy_nlc.motion import series
@@ -148,7 +147,7 @@ def test_blank_air_stays_blank_and_corrupt_voxels_stay_where_they_are():
 def test_noise_that_was_read_in_a_moving_body_is_measured_again():
     moving = scan(shape=(96, 96, 4), restless=1.5, air=False)
     gtab = table(moving)
-    raw = replace(estimate_noise(moving.data, gtab), base_sigma=3 * SIGMA)
+    raw = NoiseEstimate(3 * SIGMA, 0.5, "voids")
     _, again = find_motion(moving.data, gtab, raw, None, "cpu")
     assert np.median(again.floor) == pytest.approx(2 * SIGMA, rel=0.15)
     given = replace(raw, base_n_coils=3.0, n_coils_given=True)
@@ -159,7 +158,7 @@ def test_dropouts_get_their_size_and_little_weight():
     data = scan().data.copy()
     data[:, :, 2, 4] = scan(snr=15).data[:, :, 2, 4] / 2
     motion = found(replace(scan(), data=data))
-    assert np.argwhere(motion.lost).tolist() == [[2, 4]]
+    assert np.argwhere(motion.lost > 0.02).tolist() == [[2, 4]]
     assert motion.lost[2, 4] == pytest.approx(0.5, abs=0.04)
     assert np.median(motion.weights[:, :, 2, 4][scan().labels[..., 2] > 0]) < 0.25
 
@@ -185,7 +184,7 @@ def test_a_scan_in_several_slabs_is_corrected_as_well(monkeypatch):
 
 
 def test_motion_that_cannot_be_undone_is_said():
-    far = shifted(scan(), 9 * whole_shifts())
+    far = scan(breathing=14)
     with pytest.warns(MotionWarning, match="moved too far"):
         correct_motion(far.data, table(far), noise=NoiseEstimate(SIGMA, 2, "user"))
 

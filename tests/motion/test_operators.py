@@ -40,7 +40,7 @@ def test_spreading_is_the_transpose_of_reading():
     heights, stack = Heights(normal(2, 6, 3, 4, 5)), normal(2, 6, 4, 5, seed=1)
     samples = normal(2, 6, 4, 5, seed=2)
     read = (heights.read(stack) * heights.inside * samples).sum()
-    assert read == pytest.approx((stack * heights.spread(samples)).sum(), abs=1e-3)
+    assert torch.isclose(read, (stack * heights.spread(samples)).sum(), atol=1e-3)
 
 
 def test_the_weights_of_a_shape_give_it_back():

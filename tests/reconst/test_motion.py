@@ -37,12 +37,13 @@ def test_a_still_scan_gives_the_same_maps_with_and_without_the_search():
 
 @pytest.mark.parametrize("method", ["mle", "loglinear", "regions"])
 def test_losses_reach_every_method(method):
-    scan = patient(**OPTIONS, perfusion=False, pulsation=0.35)
-    liver = scan.labels == 2
+    bvals = np.tile([50, 400, 800], 8)
+    scan = patient(**OPTIONS | {"bvals": bvals}, perfusion=False, pulsation=0.35)
+    liver, gtab = scan.labels == 2, trace_gradient_table(bvals)
     if method == "regions":
-        adc = NLCADCModel(GTAB).fit_regions(scan.data, liver).adc
+        adc = NLCADCModel(gtab).fit_regions(scan.data, liver).adc
     else:
-        adc = NLCADCModel(GTAB, fit_method=method).fit(scan.data, liver).adc[liver]
+        adc = NLCADCModel(gtab, fit_method=method).fit(scan.data, liver).adc[liver]
     assert adc.mean() == pytest.approx(scan.truth["D"][liver].mean(), rel=0.03)
 
 

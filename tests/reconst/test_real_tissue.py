@@ -81,12 +81,15 @@ def test_unlabelled_directions_are_neither_corrupt_nor_reweighted():
     assert robust.std["D"][liver].mean() > 2 * plain.std["D"][liver].mean()
 
 
-def test_a_dropout_in_one_slice_is_still_left_out():
-    scan = patient(shape=SHAPE, snr=100)
+@pytest.mark.parametrize(("slices", "volume"), [(3, 10), (3, 15), (5, 1), (5, 10)])
+def test_a_dropout_in_one_slice_does_not_reach_its_maps(slices, volume):
+    scan = patient(shape=(48, 48, slices), snr=100)
     data, liver = scan.data.copy(), scan.labels == 2
-    data[:, :, 1, 10] *= 0.3
-    fit = NLCIVIMModel(table(scan), fit_method="mle").fit(data, liver)
-    assert np.mean(fit.status[..., 1][liver[..., 1]] & Status.OUTLIER > 0) > 0.9
+    liver[..., np.arange(slices) != 1] = False
+    data[:, :, 1, volume] *= 0.3
+    model = NLCIVIMModel(table(scan), scan.sigma, 2, fit_method="mle")
+    hit, sound = (model.fit(x, liver).model_params[liver] for x in (data, scan.data))
+    assert np.median(hit / sound, 0)[[0, 1, 3]] == pytest.approx(1, abs=0.05)
 
 
 def test_the_mask_changes_no_value_under_mle():
