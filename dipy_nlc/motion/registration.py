@@ -34,31 +34,32 @@ def register(slab: Slab, acquisition: Acquisition) -> tuple[Modes | None, bool]:
     axes = 3 if images.shape[1] >= _FEWEST_SLICES else 2
 
     def refined(
-        modes: Modes, longest: int, steps: int, *, reshape: bool = True
+        modes: Modes, band: Band, steps: int, *, reshape: bool = True
     ) -> tuple[Modes, float, float]:
-        band = Band(slab, longest, smoother)
         for _ in range(steps):
             pull = band.pull(modes)
             modes = modes.refitted(pull, reshape=reshape and bool(modes.amounts.any()))
         return modes, *_extent(_discounted(modes, acquisition), pull, slab)
 
+    band = Band(slab, _GLANCE[0], smoother)
     modes = Modes.affine(images, reduced(images.shape[-2:], _NODES // 2), axes)
-    _, shift, rise = refined(modes, *_GLANCE, reshape=False)
-    if max(shift, rise) < _LEAST:
+    modes, shift, rise = refined(modes, band, _GLANCE[1], reshape=False)
+    # The less alike the volumes are, the more motion their contrast can mimic.
+    least = _LEAST * (3 - 2 * band.correlations(modes).mean().item())
+    if max(shift, rise) < least:
         return None, False
+
     modes = Modes.affine(images, reduced(images.shape[-2:], _NODES), axes)
-    for level in _COARSE:
-        modes, *_ = refined(modes, *level)
-    for level in _FINE:
-        modes, shift, rise = refined(modes, *level)
-        if rise < _LEAST:
+    for longest, steps in _COARSE:
+        modes, *_ = refined(modes, Band(slab, longest, smoother), steps)
+    for longest, steps in _FINE:
+        modes, shift, rise = refined(modes, Band(slab, longest, smoother), steps)
+        if rise < least:
             modes = modes.within_slices()
-    if max(shift, rise) < _LEAST:
+    if max(shift, rise) < least:
         return None, False
-    if shift < _FAR_SHIFT and rise < _FAR_RISE:
-        return modes, False
-    band = Band(slab, _COARSE[-1][0], smoother)
-    return modes, not _are_alike(band, modes, acquisition)
+    is_far = shift > _FAR_SHIFT or rise > _FAR_RISE
+    return modes, is_far and not _are_alike(slab, smoother, modes, acquisition)
 
 
 def _discounted(modes: Modes, acquisition: Acquisition) -> Modes:
@@ -80,8 +81,11 @@ def _extent(modes: Modes, pull: Pull, slab: Slab) -> tuple[float, float]:
     return math.hypot(x * slab.pixels[0], y * slab.pixels[1]) / 2, sum(rise)
 
 
-def _are_alike(band: Band, modes: Modes, acquisition: Acquisition) -> bool:
+def _are_alike(
+    slab: Slab, smoother: Smoother, modes: Modes, acquisition: Acquisition
+) -> bool:
     """Return whether the slices agree at low b, where noise and contrast let them."""
+    band = Band(slab, _COARSE[-1][0], smoother)
     band.pull(modes)  # its maps need a second round
     correlations = band.correlations(modes)
     low = correlations[torch.from_numpy(acquisition.bvals <= acquisition.bvals.mean())]

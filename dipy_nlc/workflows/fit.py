@@ -134,7 +134,7 @@ class FitFlow(NLCWorkflow):
         skip_neighbours : bool, optional
             Use the scan-wide prior alone, and nothing from a voxel's neighbours.
         skip_robust : bool, optional
-            Give every sample its full weight, however much it scatters.
+            Take no weight from a sample, however much it scatters.
         skip_motion : bool, optional
             Leave in any displacements, losses of signal and drift.
         motion_reference : int, optional
