@@ -21,6 +21,7 @@ _WIDTHS = (0.5, 1.4)  # of the two Gaussians, in the band's own pixels
 # slice counts for only this many independent samples for each pixel across it.
 _INDEPENDENT = 2.0
 _PATCH = 3  # pixels
+_ALIKE, _WORSE = 0.75, 0.85  # a correlation, and a share of it
 
 
 class Band:
@@ -63,6 +64,20 @@ class Band:
             first, second = ((x * root).flatten(2) for x in (predicted, own))
             found.append(torch.cosine_similarity(first, second, dim=2))
         return torch.cat(found)
+
+    def has_jump(self, order: Tensor) -> bool:
+        """Return whether a volume, as last aligned, fits the next better if shifted.
+
+        This sees shifts that are too long for the images' slopes to show.
+        """
+        images = self._aligned[order] * self._seen
+        spectra, sizes = torch.fft.rfft2(images), images.flatten(1).norm(dim=1)
+        overlaps = torch.fft.irfft2(
+            (spectra[1:] * spectra[:-1].conj()).sum(1), self._shape
+        )
+        overlaps /= (sizes[1:] * sizes[:-1] + self._least_power).view(-1, 1, 1)
+        best = overlaps.amax((1, 2))
+        return bool(((best > _ALIKE) & (overlaps[:, 0, 0] < _WORSE * best)).any())
 
     def _align(self, modes: Modes) -> None:
         maps = torch.zeros_like(self._maps)

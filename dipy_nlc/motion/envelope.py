@@ -14,17 +14,21 @@ from dipy_nlc.motion.cells import Cells
 from dipy_nlc.motion.decays import components, plausible_decays
 from dipy_nlc.scan.acquisition import Acquisition
 
-_MISFIT = 0.012  # of the signal, between a sound sample and its decay
 _LEAST_COMPONENT = 5e-3
 _FAINTEST = 1e-3  # of a decay; below it, no scan has any signal
 _ANY_SCALE = 10.0  # the spread of log S0
 
 
 def upper_envelope(
-    cells: Cells, acquisition: Acquisition, may_lose: Tensor, limits: Sequence[float]
+    cells: Cells,
+    acquisition: Acquisition,
+    may_lose: Tensor,
+    misfit: float,
+    limits: Sequence[float],
 ) -> tuple[Tensor, Tensor]:
     """Return what the other sound volumes predict of each sample, and the error.
 
+    A sound sample may differ from its decay by the share ``misfit``.
     After a first fit of all volumes, there is one more for each of ``limits``, without
     the samples that lay so many errors too low, in the volumes where ``may_lose`` is 1.
     Outside the tissue, both results are NaN.
@@ -39,12 +43,12 @@ def upper_envelope(
     def fit(signal: Tensor, variance: Tensor) -> Tensor:
         signal, variance = signal.T, variance.T
         clear = signal.maximum(variance.sqrt())
-        logs, of_logs = clear.log() - typical, variance / clear**2 + _MISFIT**2
+        logs, of_logs = clear.log() - typical, variance / clear**2 + misfit**2
 
         def predict(weights: Tensor) -> tuple[Tensor, Tensor]:
             found, doubt = _left_out(basis, logs, weights / of_logs)
             predicted = (found + typical).exp()
-            return predicted, (variance + (doubt + _MISFIT**2) * predicted**2).sqrt()
+            return predicted, (variance + (doubt + misfit**2) * predicted**2).sqrt()
 
         predicted, error = predict(torch.ones_like(logs))
         for limit in limits:

@@ -16,6 +16,8 @@ from dipy_nlc.motion.envelope import upper_envelope
 from dipy_nlc.scan.acquisition import Acquisition
 
 _LIMITS = (1, 1, 2, 3, 3)
+# Of the signal, in living tissue. Neighbours show where it is more than the least.
+_LEAST_MISFIT, _USUAL_MISFIT = 0.012, 0.025
 _NEIGHBOURS = 6
 _FEWEST_SLICES = 4  # with fewer, a slice's neighbours have too often all been hit
 _CLEARLY = 3  # errors
@@ -57,7 +59,8 @@ def _shortfall(
     """Return the share by which each sample falls short, and by how many errors."""
     # At b = 0, flowing blood scatters both ways, and only neighbours can show a loss.
     may_lose = cells.signal.new_tensor((acquisition.bvals > 0) | by_neighbours)
-    envelope, error = upper_envelope(cells, acquisition, may_lose, limits)
+    misfit = _LEAST_MISFIT if by_neighbours else _USUAL_MISFIT
+    envelope, error = upper_envelope(cells, acquisition, may_lose, misfit, limits)
     ratio = (cells.signal / envelope).where(envelope > _CLEARLY * error, torch.nan)
     error, usual = error / envelope, torch.ones_like(ratio)
     if by_neighbours:

@@ -10,6 +10,7 @@ from dipy_nlc.motion.smoothness import Smoothness
 
 # What is expected of a mode before a scan is seen, in the units of a field.
 _USUAL = (0.03, 0.03, 0.7)
+_LEAST_SIZE = 0.15  # of that
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class Modes:
         """Return the modes without their rise."""
         return replace(self, shapes=self.shapes[:, :2])
 
+    def revived(self) -> "Modes":
+        """Return the same fields, with room to grow for modes that have withered."""
+        growth = (_LEAST_SIZE / self._sizes()).clamp_min(1)
+        return Modes(self.shapes * growth.view(-1, 1, 1, 1, 1), self.amounts / growth)
+
     def refitted(self, pull: Pull, *, reshape: bool) -> "Modes":
         """Take one step of expectation-maximisation, in the shapes too if asked."""
         amounts, doubt = self._posterior(pull)
@@ -105,7 +111,7 @@ class Modes:
             return torch.einsum("vzk,vzcxy->kczxy", self.amounts, force)
 
         # A slight mode gets a tight prior, or it would bend to follow the contrast.
-        sizes = self._relative().square().sum(1).mean((1, 2, 3)).sqrt().clamp_min(1e-3)
+        sizes = self._sizes()
         usual = sizes.new_tensor(_USUAL[: self.axes])
         prior = Smoothness(sizes.sqrt()[:, None] * usual, self.shapes.shape[2:])
         slope = prior.slope(gathered(pull.target - pull.resistance(self.fields())))
@@ -119,6 +125,9 @@ class Modes:
         curvature = (gathered(force) * change).sum() + step.square().sum()
         length = ((slope * step).sum() / curvature.clamp_min(1e-20)).clamp_max(1)
         return replace(self, shapes=self.shapes + length * change)
+
+    def _sizes(self) -> Tensor:
+        return self._relative().square().sum(1).mean((1, 2, 3)).sqrt().clamp_min(1e-3)
 
     def _relative(self) -> Tensor:
         return self.shapes / self.shapes.new_tensor(_USUAL[: self.axes]).view(

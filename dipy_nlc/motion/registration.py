@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from dipy_nlc.motion.bands import Band
 from dipy_nlc.motion.decays import Smoother, decay_basis
@@ -16,6 +17,7 @@ from dipy_nlc.scan.acquisition import Acquisition
 _GLANCE = (48, 2)
 _COARSE = ((16, 10), (28, 5))
 _FINE = ((52, 5), (112, 4))
+_JUDGED = 32
 _NODES = 32
 _TOLERANCE = 0.3  # so loose that a displacement which follows b is not taken for decay
 _FEWEST_SLICES = 4  # for motion through them
@@ -42,24 +44,32 @@ def register(slab: Slab, acquisition: Acquisition) -> tuple[Modes | None, bool]:
         return modes, *_extent(_discounted(modes, acquisition), pull, slab)
 
     band = Band(slab, _GLANCE[0], smoother)
+    by_b = torch.tensor(acquisition.bvals, device=images.device).argsort(stable=True)
+    has_jumped = band.has_jump(by_b)
     modes = Modes.affine(images, reduced(images.shape[-2:], _NODES // 2), axes)
     modes, shift, rise = refined(modes, band, _GLANCE[1], reshape=False)
     # The less alike the volumes are, the more motion their contrast can mimic.
     least = _LEAST * (3 - 2 * band.correlations(modes).mean().item())
-    if max(shift, rise) < least:
+    if max(shift, rise) < least and not has_jumped:
         return None, False
 
     modes = Modes.affine(images, reduced(images.shape[-2:], _NODES), axes)
     for longest, steps in _COARSE:
-        modes, *_ = refined(modes, Band(slab, longest, smoother), steps)
+        modes, *_ = refined(modes.revived(), Band(slab, longest, smoother), steps)
     for longest, steps in _FINE:
-        modes, shift, rise = refined(modes, Band(slab, longest, smoother), steps)
+        modes, shift, rise = refined(
+            modes.revived(), Band(slab, longest, smoother), steps
+        )
         if rise < least:
             modes = modes.within_slices()
-    if max(shift, rise) < least:
+    if max(shift, rise) < least and not has_jumped:
         return None, False
+    band = Band(slab, _JUDGED, smoother)
+    band.pull(modes)  # its maps need a first round
+    correlations = band.correlations(modes)
     is_far = shift > _FAR_SHIFT or rise > _FAR_RISE
-    return modes, is_far and not _are_alike(slab, smoother, modes, acquisition)
+    is_unlike = is_far and not _are_alike(correlations, acquisition)
+    return modes, is_unlike or band.has_jump(by_b)
 
 
 def _discounted(modes: Modes, acquisition: Acquisition) -> Modes:
@@ -81,13 +91,8 @@ def _extent(modes: Modes, pull: Pull, slab: Slab) -> tuple[float, float]:
     return math.hypot(x * slab.pixels[0], y * slab.pixels[1]) / 2, sum(rise)
 
 
-def _are_alike(
-    slab: Slab, smoother: Smoother, modes: Modes, acquisition: Acquisition
-) -> bool:
+def _are_alike(correlations: Tensor, acquisition: Acquisition) -> bool:
     """Return whether the slices agree at low b, where noise and contrast let them."""
-    band = Band(slab, _COARSE[-1][0], smoother)
-    band.pull(modes)  # its maps need a second round
-    correlations = band.correlations(modes)
     low = correlations[torch.from_numpy(acquisition.bvals <= acquisition.bvals.mean())]
     # An empty slice is like nothing, in every volume.
     relative = (low / low.amax(0))[:, low.amax(0) > 0.5]

@@ -69,7 +69,7 @@ def to_position(slab: Slab, field: Tensor) -> None:
         images, weights = slab.images[part], slab.weights[part]
         each = (len(images), -1, -1, -1, -1)
         heights = Heights(nearest.expand(each))
-        images, weights = heights.read(images), heights.read(weights)
+        images, weights = heights.read(images), heights.read(weights) * heights.inside
         _move(slab, part, images, weights, inverse.expand(each))
     slab.seen.copy_(slab.weights.amax(0) > 0)
     slab.images.mul_(slab.seen)

@@ -68,7 +68,7 @@ def correct_gains(acquisition: Acquisition, slab: Slab) -> Gains | None:
         return None
     undo_gains(slab, cells.signal, loss, loss.new_tensor(drift))
     restack(slab, acquisition)
-    return Gains(_by_slice(loss, whole), drift)
+    return Gains(_by_slice(loss, whole.mean(0)), drift)
 
 
 def move_to_volume(

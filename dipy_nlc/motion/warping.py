@@ -45,12 +45,13 @@ class Heights:
 
     Attributes
     ----------
-    inside : Tensor
-        From 1 within the stack, to 0 a slice beyond it. Only if the field rises.
+    inside : Tensor or float
+        From 1 within the stack, to 0 a slice beyond it.
     """
 
     def __init__(self, field: Tensor | None) -> None:
         self._is_level = True
+        self.inside: Tensor | float = 1.0
         if field is None or field.shape[2] == 2:
             return
         self._is_level = False

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dipy_nlc.io.paths import existing_file
-from dipy_nlc.pipeline.options import FitOptions, check_choice
+from dipy_nlc.pipeline.options import FIT_METHODS, FitOptions, check_choice
 from dipy_nlc.study.settings import Settings
 from dipy_nlc.workflows.inputs import shared_settings
 
@@ -27,9 +27,13 @@ def fit_settings(options: Mapping[str, Any]) -> Settings:
     if b_split is not None and options["fit_method"] != "segmented":
         raise ValueError("--b_split is for --fit_method segmented.")
     needs_motion = options["save_corrected"] or options["motion_reference"] is not None
-    if options["skip_motion"] and needs_motion:
+    is_conventional = (
+        options["fit_method"] not in (None, *FIT_METHODS) and options["loss"] == "mse"
+    )
+    if needs_motion and (options["skip_motion"] or is_conventional):
         raise ValueError(
-            "--skip_motion cannot go with --motion_reference or --save_corrected."
+            "--motion_reference and --save_corrected cannot go with --skip_motion, or "
+            "with a conventional fit, as these leave the motion in."
         )
     fit_options = FitOptions(
         loss=options["loss"],

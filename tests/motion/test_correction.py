@@ -117,6 +117,21 @@ def test_the_series_takes_the_position_of_its_reference(reference):
     assert error(motion.corrected, expected) < SIGMA
 
 
+@pytest.mark.parametrize("volumes", [np.s_[9:], np.s_[4:5], np.s_[5:6]])
+def test_a_sudden_shift_is_found(volumes):
+    shifts = np.zeros((len(REPEATED), 2), int)
+    shifts[volumes, 0] = 2
+    motion = found(shifted(scan(), shifts))
+    assert np.abs(motion.displacement[..., :2] - shifts + shifts.mean(0)).max() < 0.3
+    assert not motion.too_large
+
+
+def test_a_blank_slice_counts_as_lost():
+    data = scan().data.copy()
+    data[:, :, 1, 4] = 0
+    assert found(replace(scan(), data=data)).lost[1, 4] > 0.8
+
+
 def test_the_order_of_volumes_and_the_scale_are_immaterial():
     moving = scan(breathing=2, pulsation=0.3)
     order = np.random.default_rng(0).permutation(len(REPEATED))

@@ -53,6 +53,7 @@ def test_motion_can_be_left_in(fit, tmp_path):
         (["--motion_reference", 12], "not among the volumes"),
         (["--motion_reference", 2, "--exclude_volumes", 2], "not among the volumes"),
         (["--skip_motion", "--save_corrected"], "cannot go with"),
+        (["--save_corrected", "--fit_method", "loglinear", "--loss", "mse"], "leave"),
     ],
 )
 def test_options_that_cannot_hold_are_refused(fit, tmp_path, capsys, options, cause):
