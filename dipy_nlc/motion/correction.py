@@ -75,9 +75,7 @@ def correct_motion(
 
 def check_reference(reference: Any, volumes: int) -> None:
     """Raise ValueError unless this is None, or the index of a volume."""
-    is_whole = isinstance(reference, int | np.integer) and not isinstance(
-        reference, bool
-    )
+    is_whole = np.issubdtype(type(reference), np.integer)
     if reference is not None and not (is_whole and -volumes <= reference < volumes):
         raise ValueError(
             f"The motion reference must be a volume from 0 to {volumes - 1}, not "

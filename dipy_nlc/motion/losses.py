@@ -15,14 +15,14 @@ from dipy_nlc.motion.cells import Cells
 from dipy_nlc.motion.envelope import upper_envelope
 from dipy_nlc.scan.acquisition import Acquisition
 
-_LIMITS = (1, 1, 2, 3, 3)
+_LIMITS = (1, 1, 2, 3, 3)  # in errors; the strict first ones lift the envelope
 # Of the signal, in living tissue. Neighbours show where it is more than the least.
 _LEAST_MISFIT, _USUAL_MISFIT = 0.012, 0.025
 _NEIGHBOURS = 6
 _FEWEST_SLICES = 4  # with fewer, a slice's neighbours have too often all been hit
 _CLEARLY = 3  # errors
 # A scan has losses if some slice lacks this much of the signal in this much of its
-# tissue. No misfit of a still scan does. Then slighter ones are sought too.
+# tissue. A still scan's misfit is less. Then slighter ones are sought too.
 _DEEP, _WIDE = 0.2, 0.05
 _LEAST_AREA = 0.02
 _IRREGULAR = 0.03  # of the variance among repeats, which anisotropy may leave

@@ -2,9 +2,7 @@
 
 import math
 from dataclasses import replace
-
-import torch
-from torch import Tensor
+from typing import NamedTuple
 
 from dipy_nlc.motion.bands import Band
 from dipy_nlc.motion.decays import Smoother, decay_basis
@@ -17,8 +15,8 @@ from dipy_nlc.scan.acquisition import Acquisition
 _GLANCE = (48, 2)
 _COARSE = ((16, 10), (28, 5))
 _FINE = ((52, 5), (112, 4))
-_JUDGED = 32
-_NODES = 32
+_JUDGED = 32  # pixels
+_NODES = 32  # of a mode, across the field of view
 _TOLERANCE = 0.3  # so loose that a displacement which follows b is not taken for decay
 _FEWEST_SLICES = 4  # for motion through them
 # Root mean squares, in acquired pixels and in slices. Contrast alone can mimic less.
@@ -30,70 +28,82 @@ _FAR_SHIFT, _FAR_RISE, _ALIKE = 1.0, 0.5, 0.9
 
 def register(slab: Slab, acquisition: Acquisition) -> tuple[Modes | None, bool]:
     """Return a slab's motion, if it is worth undoing, and whether it is too large."""
-    images = slab.images
-    # Eddy currents follow the direction, so no anisotropy may explain them.
-    smoother = Smoother(Acquisition(acquisition.bvals), _TOLERANCE, images.device)
-    axes = 3 if images.shape[1] >= _FEWEST_SLICES else 2
+    search = _Search(slab, acquisition)
+    band = search.band(_GLANCE[0])
+    has_jumped = band.has_jump(search.by_b)
+    found = search.refined(search.start(_NODES // 2), band, _GLANCE[1], reshape=False)
+    # The less alike the volumes are, the more motion their contrast can mimic.
+    least = _LEAST * (3 - 2 * band.correlations(found.modes).mean().item())
+    if max(found.shift, found.rise) < least and not has_jumped:
+        return None, False
+
+    modes = search.start(_NODES)
+    for longest, steps in _COARSE:
+        modes = search.refined(modes.revived(), search.band(longest), steps).modes
+    for longest, steps in _FINE:
+        found = search.refined(modes.revived(), search.band(longest), steps)
+        modes = found.modes.within_slices() if found.rise < least else found.modes
+    if max(found.shift, found.rise) < least and not has_jumped:
+        return None, False
+    return modes, search.has_failed(found._replace(modes=modes))
+
+
+class _Found(NamedTuple):
+    """Modes, and their rms shift and rise where the images can show them."""
+
+    modes: Modes
+    shift: float
+    rise: float
+
+
+class _Search:
+    """What the steps of one slab's registration share."""
+
+    def __init__(self, slab: Slab, acquisition: Acquisition) -> None:
+        self._slab, self._bvals = slab, slab.images.new_tensor(acquisition.bvals)
+        self.by_b = self._bvals.argsort(stable=True)
+        # Eddy currents follow the direction, so no anisotropy may explain them.
+        isotropic = Acquisition(acquisition.bvals)
+        self._smoother = Smoother(isotropic, _TOLERANCE, slab.images.device)
+        basis = slab.images.new_tensor(decay_basis(isotropic, 0.1))
+        self._following_b = basis @ basis.pinverse()
+
+    def band(self, longest: int) -> Band:
+        return Band(self._slab, longest, self._smoother)
+
+    def start(self, nodes: int) -> Modes:
+        images = self._slab.images
+        axes = 3 if images.shape[1] >= _FEWEST_SLICES else 2
+        return Modes.affine(images, reduced(images.shape[-2:], nodes), axes)
 
     def refined(
-        modes: Modes, band: Band, steps: int, *, reshape: bool = True
-    ) -> tuple[Modes, float, float]:
+        self, modes: Modes, band: Band, steps: int, *, reshape: bool = True
+    ) -> _Found:
         for _ in range(steps):
             pull = band.pull(modes)
             modes = modes.refitted(pull, reshape=reshape and bool(modes.amounts.any()))
-        return modes, *_extent(_discounted(modes, acquisition), pull, slab)
+        return _Found(modes, *self._extent(modes, pull))
 
-    band = Band(slab, _GLANCE[0], smoother)
-    by_b = torch.tensor(acquisition.bvals, device=images.device).argsort(stable=True)
-    has_jumped = band.has_jump(by_b)
-    modes = Modes.affine(images, reduced(images.shape[-2:], _NODES // 2), axes)
-    modes, shift, rise = refined(modes, band, _GLANCE[1], reshape=False)
-    # The less alike the volumes are, the more motion their contrast can mimic.
-    least = _LEAST * (3 - 2 * band.correlations(modes).mean().item())
-    if max(shift, rise) < least and not has_jumped:
-        return None, False
+    def _extent(self, modes: Modes, pull: Pull) -> tuple[float, float]:
+        # Contrast mimics what all slices show alike as a function of b: at high b, an
+        # edge beside fat lies elsewhere.
+        mimicked = _MIMICKED * self._following_b @ modes.amounts.mean(1)
+        fields = replace(modes, amounts=modes.amounts - mimicked[:, None]).fields()
+        weight = pull.information.diagonal(dim1=2, dim2=3).movedim(-1, 2)
+        but_axes = (0, 1, 3, 4)
+        squares = (fields**2 * weight).sum(but_axes)
+        x, y, *rise = (squares / weight.sum(but_axes).clamp_min(1e-20)).sqrt().tolist()
+        along_x, along_y = self._slab.pixels
+        return math.hypot(x * along_x, y * along_y) / 2, sum(rise)
 
-    modes = Modes.affine(images, reduced(images.shape[-2:], _NODES), axes)
-    for longest, steps in _COARSE:
-        modes, *_ = refined(modes.revived(), Band(slab, longest, smoother), steps)
-    for longest, steps in _FINE:
-        modes, shift, rise = refined(
-            modes.revived(), Band(slab, longest, smoother), steps
-        )
-        if rise < least:
-            modes = modes.within_slices()
-    if max(shift, rise) < least and not has_jumped:
-        return None, False
-    band = Band(slab, _JUDGED, smoother)
-    band.pull(modes)  # its maps need a first round
-    correlations = band.correlations(modes)
-    is_far = shift > _FAR_SHIFT or rise > _FAR_RISE
-    is_unlike = is_far and not _are_alike(correlations, acquisition)
-    return modes, is_unlike or band.has_jump(by_b)
-
-
-def _discounted(modes: Modes, acquisition: Acquisition) -> Modes:
-    """Return the modes with less of what all slices show alike, as a function of b.
-
-    Contrast mimics such motion: at high b, an edge beside fat lies elsewhere.
-    """
-    basis = modes.amounts.new_tensor(decay_basis(Acquisition(acquisition.bvals), 0.1))
-    following = basis @ basis.pinverse() @ modes.amounts.mean(1)
-    return replace(modes, amounts=modes.amounts - _MIMICKED * following[:, None])
-
-
-def _extent(modes: Modes, pull: Pull, slab: Slab) -> tuple[float, float]:
-    """Return the rms shift and rise, where the images can show them."""
-    weight = pull.information.diagonal(dim1=2, dim2=3).movedim(-1, 2)
-    but_axes = (0, 1, 3, 4)
-    squares = (modes.fields() ** 2 * weight).sum(but_axes)
-    x, y, *rise = (squares / weight.sum(but_axes).clamp_min(1e-20)).sqrt().tolist()
-    return math.hypot(x * slab.pixels[0], y * slab.pixels[1]) / 2, sum(rise)
-
-
-def _are_alike(correlations: Tensor, acquisition: Acquisition) -> bool:
-    """Return whether the slices agree at low b, where noise and contrast let them."""
-    low = correlations[torch.from_numpy(acquisition.bvals <= acquisition.bvals.mean())]
-    # An empty slice is like nothing, in every volume.
-    relative = (low / low.amax(0))[:, low.amax(0) > 0.5]
-    return bool(relative.numel() and relative.quantile(0.05) > _ALIKE)
+    def has_failed(self, found: _Found) -> bool:
+        """Return whether the aligned slices still jump, or moved far and disagree."""
+        band = self.band(_JUDGED)
+        band.pull(found.modes)  # its maps need a first round
+        # At low b, noise and contrast let them agree.
+        low = band.correlations(found.modes)[self._bvals <= self._bvals.mean()]
+        # An empty slice is like nothing, in every volume.
+        relative = (low / low.amax(0))[:, low.amax(0) > 0.5]
+        are_alike = relative.numel() and relative.quantile(0.05) > _ALIKE
+        is_far = found.shift > _FAR_SHIFT or found.rise > _FAR_RISE
+        return (is_far and not are_alike) or band.has_jump(self.by_b)

@@ -41,6 +41,7 @@ def assert_same_maps(found, expected):
     [
         ("IVIM", {}, {}),
         ("IVIM", {}, {"breathing": 1, "zero_fill": 2, "averages": {400: 2}}),
+        ("IVIM", {"motion_reference": 2}, {"breathing_across": 1, "dropouts": 0.1}),
         ("IVIM", {"neighbours": False}, {"directions": "kept"}),
         ("IVIM", {"fit_method": "mle", "fixed": {"D_star": 0.05}}, {"peak": 2}),
         ("IVIM", {"fit_method": "autoencoder"}, {}),
