@@ -148,17 +148,18 @@ class Scatter:
         scattered or holds a bad sample.
         """
         residuals = _Residuals.at(equation, voxels, free)
-        power = voxels.weights.clamp_min(_LEAST_WEIGHT) * residuals.mean**2
         level: Tensor | float = 1.0
         weights, sound = self._judge(residuals)
         if shared is not None:
             own, explained = self._judge(residuals.without(shared))
+            power = residuals.mean**2
             level = ((weights * power).sum(0) / (own * power).sum(0)).clamp_max(1)
             weights, sound = own, torch.maximum(sound, explained)
         scattered = weights.amin(0) < 0.5
         sound = sound * (voxels.weights > 0)  # a clipped sample has none to begin with
         kept = weights * sound * level
-        lost = 1 - (kept * power).sum(0) / power.sum(0).clamp_min(1e-30)
+        power = voxels.weights * equation.signal(equation.constrain(free)) ** 2
+        lost = (power - kept * power).sum(0) / power.sum(0).clamp_min(1e-30)
         return kept, lost, scattered, sound.amin(0) < 0.5
 
     def weigh(

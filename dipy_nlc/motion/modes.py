@@ -42,7 +42,7 @@ class Modes:
     shapes : Tensor, shape (modes, axes, slices, x, y)
         Each mode's field, on a coarse grid of nodes.
     amounts : Tensor, shape (volumes, slices, modes)
-        With a standard normal prior, and a mean of 0 over the volumes.
+        With a prior variance of 1, and a mean of 0 over the volumes.
     """
 
     shapes: Tensor
@@ -101,7 +101,9 @@ class Modes:
         for z, own in enumerate(self.shapes.unbind(2)):
             pairs = (own[:, None, :, None] * own[None, :, None]).reshape(count**2, -1)
             precision[:, z] = pull.information[:, z].flatten(1) @ pairs.T
-        prior = torch.eye(count).to(precision)
+        # Heavy tails, as in Student's t, let a lone volume lie far from the rest.
+        belief = (3 / (2 + self.amounts.square().sum(2))).clamp_max(1)
+        prior = belief[..., None, None] * torch.eye(count).to(precision)
         doubt = torch.linalg.inv(precision.unflatten(-1, (count, count)) + prior)
         target = torch.einsum("vzcxy,kczxy->vzk", pull.target, self.shapes)
         return (doubt @ target[..., None])[..., 0], doubt
