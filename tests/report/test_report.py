@@ -70,7 +70,9 @@ def study(tmp_path_factory, case):
     ):
         save(root / "in" / name, data, case.bvals)
     patterns = [root / "in/*/dwi.nii", root / "in/*/b"]
-    assert cli.fit([*patterns, "--model", "adc", "--out_dir", root]) == 1
+    assert (
+        cli.fit([*patterns, "--model", "adc", "--skip_motion", "--out_dir", root]) == 1
+    )
     return root
 
 
