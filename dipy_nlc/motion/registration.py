@@ -21,6 +21,7 @@ _TOLERANCE = 0.3  # so loose that a displacement which follows b is not taken fo
 _FEWEST_SLICES = 4  # for motion through them
 # Root mean squares, in acquired pixels and in slices. Contrast alone can mimic less.
 _LEAST = 0.1
+_EVIDENCE = 0.5  # chi squared of a rise, in each slice of each volume
 _MIMICKED = 2 / 3  # of a displacement that follows b
 # Slices were not aligned if they moved this far, and one in twenty is still unlike.
 _FAR_SHIFT, _FAR_RISE, _ALIKE = 1.0, 0.5, 0.9
@@ -93,6 +94,9 @@ class _Search:
         but_axes = (0, 1, 3, 4)
         squares = (fields**2 * weight).sum(but_axes)
         x, y, *rise = (squares / weight.sum(but_axes).clamp_min(1e-20)).sqrt().tolist()
+        # Slices that are all alike show no rise: their noise alone would give one.
+        if rise and squares[2] < _EVIDENCE * math.prod(fields.shape[:2]):
+            rise = []
         along_x, along_y = self._slab.pixels
         return math.hypot(x * along_x, y * along_y) / 2, sum(rise)
 

@@ -14,7 +14,7 @@ from dipy_nlc import (
 )
 from dipy_nlc.motion import series
 from dipy_nlc.motion.correction import find_motion
-from dipy_nlc.simulation import fibres, patient
+from dipy_nlc.simulation import add_noise, disc, fibres, patient
 
 REPEATED = (0, 20, 50, 100, 400, 800) * 3
 SIGMA = 1000 / 30
@@ -61,6 +61,13 @@ def test_a_still_scan_is_left_as_it_came(options, slices):
         assert motion.applied == ()
         assert motion.corrected is None
     assert np.array_equal(correct_motion(still.data, table(still)), still.data)
+
+
+def test_slices_that_are_all_alike_show_no_rise():
+    bvals = np.r_[0, 0, [1000] * 30]
+    signal = 1000 * disc((32, 32, 5))[..., None] * np.exp(-bvals * 1e-3)
+    data = add_noise(signal, 20, 1, np.random.default_rng(0))
+    assert np.array_equal(correct_motion(data, trace_gradient_table(bvals)), data)
 
 
 def test_fibres_are_not_taken_for_motion():
