@@ -53,8 +53,7 @@ def settle_motion(
     options = problem.options
     if motion:
         return motion.for_data(series.shape), noise
-    is_conventional = problem.solver is not None and options.loss == "mse"
-    if is_conventional or not options.motion:
+    if not options.corrects_motion:
         return None, noise
     reference = options.motion_reference
     return find_motion(series, problem.gtab, noise, reference, options.device)

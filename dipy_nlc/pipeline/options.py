@@ -36,6 +36,12 @@ class FitOptions:
     compiled: bool | None = None
     progress: bool = True
 
+    @property
+    def corrects_motion(self) -> bool:
+        """Whether motion is sought, which the conventional fits never do."""
+        is_reference = self.fit_method not in (None, *FIT_METHODS)
+        return self.motion and not (is_reference and self.loss == "mse")
+
     def changed(self) -> dict[str, Any]:
         """Return the options that are not at their defaults, by name."""
         return {

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dipy_nlc.io.paths import existing_file
-from dipy_nlc.pipeline.options import FIT_METHODS, FitOptions, check_choice
+from dipy_nlc.pipeline.options import FitOptions, check_choice
 from dipy_nlc.study.settings import Settings
 from dipy_nlc.workflows.inputs import shared_settings
 
@@ -26,15 +26,6 @@ def fit_settings(options: Mapping[str, Any]) -> Settings:
         raise ValueError("--kurtosis and --b_split are for --model ivim.")
     if b_split is not None and options["fit_method"] != "segmented":
         raise ValueError("--b_split is for --fit_method segmented.")
-    needs_motion = options["save_corrected"] or options["motion_reference"] is not None
-    is_conventional = (
-        options["fit_method"] not in (None, *FIT_METHODS) and options["loss"] == "mse"
-    )
-    if needs_motion and (options["skip_motion"] or is_conventional):
-        raise ValueError(
-            "--motion_reference and --save_corrected cannot go with --skip_motion, or "
-            "with a conventional fit, as these leave the motion in."
-        )
     fit_options = FitOptions(
         loss=options["loss"],
         fit_method=options["fit_method"],
@@ -49,6 +40,12 @@ def fit_settings(options: Mapping[str, Any]) -> Settings:
         device=options["device"],
         seed=options["seed"],
     )
+    needs_motion = options["save_corrected"] or options["motion_reference"] is not None
+    if needs_motion and not fit_options.corrects_motion:
+        raise ValueError(
+            "--motion_reference and --save_corrected cannot go with --skip_motion, or "
+            "with a conventional fit, as these leave the motion in."
+        )
     return replace(
         settings,
         model=str(Path(model).expanduser().absolute()) if ":" in model else model,
